@@ -1,0 +1,51 @@
+"""Quaver turns a trained network into an int8 one and runs it on kernels it generates."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from quaver.errors import QuaverError
+
+if TYPE_CHECKING:
+    from quaver.formats import load as load
+    from quaver.formats import save as save
+    from quaver.ir import Graph as Graph
+    from quaver.ops.interpreter import interpret as interpret
+    from quaver.passes.integer import to_integer as to_integer
+    from quaver.quantization import Config as Config
+    from quaver.quantization import quantize as quantize
+    from quaver.runtime.engine import Engine as Engine
+    from quaver.runtime.engine import compile as compile
+
+__version__ = "0.1.0"
+
+# NumPy, ONNX and LLVM take a second to import, so each name loads on first use.
+_HOMES = {
+    "Config": "quaver.quantization",
+    "InferenceSession": "quaver.session",
+    "from_torch": "quaver.formats.pytorch",
+    "quantize": "quaver.quantization",
+    "Engine": "quaver.runtime.engine",
+    "Graph": "quaver.ir",
+    "compile": "quaver.runtime.engine",
+    "interpret": "quaver.ops.interpreter",
+    "load": "quaver.formats",
+    "save": "quaver.formats",
+    "to_integer": "quaver.passes.integer",
+}
+
+__all__ = ["QuaverError"]
+__all__ += list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("backend", "tune"):
+        return import_module(f"quaver.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'quaver' has no attribute {name!r}")
+    value = getattr(import_module(_HOMES[name]), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -1,0 +1,26 @@
+"""The primitives. Importing this package registers all of them for loading saved models."""
+
+from quaver.ops.movement import (
+    Broadcast,
+    Concat,
+    DimTensor,
+    Gather,
+    Iota,
+    Pad,
+    Rearrangement,
+    Reshape,
+    Slice,
+    Transpose,
+)
+from quaver.ops.pointwise import Cast, Clip, Elementwise, Pointwise, Where
+from quaver.ops.products import Attention, Conv, MatMul
+from quaver.ops.quantized import (
+    Affine,
+    Dequantize,
+    DequantizeRows,
+    Quantize,
+    QuantizeRows,
+    Rounding,
+)
+from quaver.ops.reductions import LayerNorm, Reduce, Softmax
+from quaver.ops.window import Pool, Window

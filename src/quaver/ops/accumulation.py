@@ -1,0 +1,48 @@
+"""The accumulator bound: when int16 can hold a partial sum of uint8 by int8 products.
+
+The weights that feed one output form a row along K (for a convolution: taps, then channels). The
+row is cut into blocks of 2g. Within a block, the pairs at k = 0, 1, 4, 5, ... are one group of g
+and the pairs at k = 2, 3, 6, 7, ... the other, because that is how `vpmaddubsw` fills its lanes.
+If a group's positive weights sum to at most 128, and its negative ones to at least -128, no uint8
+input can take its sum outside int16. Saved models depend on this grouping.
+"""
+
+import functools
+
+import numpy as np
+
+from quaver.ir import Array
+
+GROUP_LIMIT = 128
+
+
+def grouped(rows: Array, group: int) -> Array:
+    """Rearranges [outputs, K] as [outputs, groups, group], padding K with zeros."""
+    outputs, depth = rows.shape
+    padded = np.pad(rows, ((0, 0), (0, -depth % (2 * group))))
+    pairs = padded.reshape(outputs, -1, group // 2, 2, 2)
+    return pairs.transpose(0, 1, 3, 2, 4).reshape(outputs, -1, group)
+
+
+def group_loads(rows: Array, group: int) -> Array:
+    """For each group, the larger of its positive sum and its negated negative sum."""
+    wide = rows.astype(np.int16) if rows.dtype.itemsize == 1 else rows
+    outputs, depth = rows.shape
+    padded = np.pad(wide, ((0, 0), (0, -depth % (2 * group))))
+    # max(positive, -negative) is (sum |w| + |sum w|) / 2, and slices add faster than short axes.
+    total, magnitude = (x[:, 0::2] + x[:, 1::2] for x in (padded, np.abs(padded)))
+    total, magnitude = (
+        functools.reduce(np.add, np.moveaxis(x.reshape(outputs, -1, group // 2, 2), 2, 0))
+        for x in (total, magnitude)
+    )
+    return np.asarray((magnitude + np.abs(total)) / np.float32(2)).reshape(outputs, -1)
+
+
+def largest_safe_group(rows: Array, most: int = 8) -> int:
+    """The largest power of two up to `most` whose groups obey the bound; 0 if pairs break it."""
+    step = max(1, (1 << 18) // max(rows.shape[1], 1))  # a slab at a time stays in cache
+    group = most
+    for start in range(0, len(rows), step):
+        while group > 1 and group_loads(rows[start : start + step], group).max() > GROUP_LIMIT:
+            group //= 2
+    return group if group > 1 else 0
