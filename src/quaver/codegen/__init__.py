@@ -1,0 +1,1 @@
+"""Generates machine code for graphs."""

@@ -1,0 +1,1 @@
+"""Graph rewrites: simplification, conversion to integers, and preparation for code generation."""

@@ -1,0 +1,21 @@
+"""The clean-up that every model gets on loading."""
+
+import numpy as np
+
+from quaver.ir import Graph, verify
+from quaver.ir.rewrite import rewrite
+from quaver.passes.algebra import ALGEBRA
+from quaver.passes.folding import FOLDING
+from quaver.passes.layout import LAYOUT
+from quaver.passes.patterns import PATTERNS
+
+TIDYING = [*FOLDING, *LAYOUT, *ALGEBRA]
+
+
+def simplify(graph: Graph) -> Graph:
+    """Folds constants, shapes and batch norms, and recognises LayerNorm, GELU and attention."""
+    for rules in (TIDYING, [*PATTERNS, *TIDYING]):
+        with np.errstate(all="ignore"):
+            graph = rewrite(graph, rules)
+        verify(graph)
+    return graph

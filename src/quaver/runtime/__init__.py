@@ -1,0 +1,1 @@
+"""Running compiled programs: the engine, its thread team and the code cache."""
