@@ -1,0 +1,61 @@
+"""The `quaver` command. Commands import what is heavy when they run, so that help is instant."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from quaver import __version__
+from quaver.cli.console import REFUSED, note, one_line
+from quaver.errors import QuaverError
+
+# Each is a module of this package with a function `command`.
+COMMANDS = ("quantize", "run", "eval", "bench", "inspect", "convert", "export", "tune", "warm")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"quaver {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Print the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Turns a trained network into an int8 one and runs it on kernels it generates."""
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    for name in COMMANDS:
+        if find_spec(f"{__name__}.{name}"):
+            app.command(name)(import_module(f"{__name__}.{name}").command)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command and exits. With $QUAVER_DEBUG set, a refusal keeps its traceback."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: note(f"warning: {one_line(message)}")
+        try:
+            build_app()(arguments, prog_name="quaver")
+        except (QuaverError, OSError, MemoryError) as error:
+            if os.environ.get("QUAVER_DEBUG"):
+                raise
+            note(f"error: {one_line(error) or 'out of memory'}")
+            sys.exit(REFUSED)

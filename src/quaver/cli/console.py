@@ -1,0 +1,94 @@
+"""What commands show. Results go to standard output; notes and progress to standard error."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# Exit codes. A mistake in the command line itself exits with 2.
+REFUSED = 1
+GATE_FAILED = 3
+
+_LOG_INTERVAL = 10.0  # seconds between progress lines where there is no terminal to redraw
+
+
+def one_line(text: object) -> str:
+    """Names come from users' files, so they may hold line breaks and terminal escapes."""
+    flat = " ".join(part.strip() for part in str(text).splitlines()).replace("\t", " ")
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in flat)
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns; those that hold numbers are set to the right."""
+    body = [[one_line(cell) for cell in row] for row in rows]
+    columns = list(zip(header, *body))
+    widths = [max(map(len, column)) for column in columns]
+    numeric = [all(c.lstrip("-")[:1].isdigit() for c in column[1:] if c) for column in columns]
+    for row in (header, *body):
+        cells = (c.rjust(w) if n else c.ljust(w) for c, w, n in zip(row, widths, numeric))
+        print("  ".join(cells).rstrip())
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(_finite(document), indent=2))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity, so it is written as the string that `float` reads back."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@contextmanager
+def progress(title: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with the number of steps that have just been done."""
+    if not sys.stderr.isatty():
+        yield _logger(title, total)
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        *([bars.MofNCompleteColumn(), bars.TimeRemainingColumn()] if total else []),
+        bars.TimeElapsedColumn(),
+    )
+    console = Console(stderr=True)
+    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda steps: bar.advance(task, steps)
+
+
+def _logger(title: str, total: int | None) -> Callable[[int], None]:
+    done, shown = 0, time.monotonic()
+
+    def advance(steps: int) -> None:
+        nonlocal done, shown
+        done += steps
+        if time.monotonic() - shown >= _LOG_INTERVAL:
+            note(f"{title}: {done} of {total}" if total else f"{title}: {done}")
+            shown = time.monotonic()
+
+    return advance
+
+
+def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:
+    if total is None and isinstance(items, Sized):
+        total = len(items)
+    with progress(title, total) as advance:
+        for item in items:
+            yield item
+            advance(1)

@@ -1,0 +1,104 @@
+"""Feeds from the files that users have: arrays, pictures, RecordIO and text."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from quaver.data import listing, presets, tables, text
+from quaver.data.arrays import ArrayFile, FeedFolder
+from quaver.data.dataset import Batch, DataError, Dataset, Source
+from quaver.data.options import Location, Options
+from quaver.data.pictures import PictureFiles, PictureRecords, Pictures, takes_pictures
+from quaver.ir import Graph, TensorType
+
+__all__ = ["Batch", "DataError", "Dataset", "open_data"]
+
+POOLINGS = ("mean", "cls", "max", "last")
+_ARRAYS = (".npz", ".npy")
+
+
+def open_data(path: Location, graph: Graph, **options: Any) -> Dataset:
+    """The samples at `path`, as feeds for `graph`. The options are the fields of `Options`.
+
+    What they leave open is taken from the graph's metadata. Samples are decoded on demand.
+    """
+    known = [item.name for item in fields(Options)]
+    if unknown := [name for name in options if name not in known]:
+        raise DataError(f"there is no data option {unknown[0]!r}; there are {', '.join(known)}")
+    chosen = Options(**options)
+    if chosen.limit is not None and chosen.limit < 1:
+        raise DataError(f"--limit is at least 1, not {chosen.limit}")
+    inputs = {name: node.type for name, node in graph.inputs.items()}
+    try:
+        source = _source(Path(path), inputs, chosen, graph.metadata)
+    except OSError as error:
+        raise DataError(f"cannot read {error.filename or path}: {error.strerror}") from None
+    if not source.names:
+        raise DataError(f"there are no samples in {path}")
+    metadata = _metadata(source, chosen, graph.metadata)
+    samples = Dataset(source, inputs, range(len(source.names)), metadata)
+    next(iter(samples.select([0])))  # a misfit shows now, before any long work
+    return samples if chosen.limit is None else samples.split(chosen.limit)[1]
+
+
+def _source(
+    path: Path, inputs: Mapping[str, TensorType], options: Options, stored: Mapping[str, Any]
+) -> Source:
+    if not path.exists():
+        raise DataError(f"there is no file or folder at {path}")
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if suffix in _ARRAYS:
+        return ArrayFile(path, inputs, options.label_column)
+    if suffix in text.SUFFIXES and not takes_pictures(inputs):
+        return text.Texts(path, inputs, options, stored)
+    if path.is_dir() and not listing.files_below(path, listing.SUFFIXES):
+        if feeds := listing.files_below(path, _ARRAYS):
+            return FeedFolder([path / name for name in feeds], inputs, options.label_column)
+        raise DataError(f"there are no pictures or .npz files in {path}")
+    if not path.is_dir() and suffix not in (".rec", ".lst", *text.SUFFIXES, *listing.SUFFIXES):
+        raise DataError(
+            f"cannot tell what {path} holds; samples come as .npz, .npy, a folder of those or of "
+            "pictures, .rec, .txt, .csv, .tsv or .jsonl"
+        )
+    return _pictures(path, suffix, inputs, options, stored)
+
+
+def _pictures(
+    path: Path,
+    suffix: str,
+    inputs: Mapping[str, TensorType],
+    options: Options,
+    stored: Mapping[str, Any],
+) -> Source:
+    if not takes_pictures(inputs):
+        taken = ", ".join(f"{name}: {declared}" for name, declared in inputs.items())
+        raise DataError(f"{path} holds pictures, but the model takes {taken}")
+    steps = presets.choose(next(iter(inputs.values())), options, stored)
+    if suffix == ".rec":
+        return PictureRecords(path, inputs, steps)
+    if path.is_dir():
+        labels = Path(options.labels) if options.labels else None
+        found = listing.list_folder(path, labels, options.label_column)
+    elif suffix in listing.SUFFIXES:
+        found = listing.Listing(path.parent, [path.name])
+    else:
+        found = listing.list_table(path, path.parent, options.label_column)
+    return PictureFiles(found, inputs, steps)
+
+
+def _metadata(source: Source, options: Options, stored: Mapping[str, Any]) -> dict[str, Any]:
+    entries = {key: stored[key] for key in ("labels", "embedding") if key in stored}
+    if isinstance(source, Pictures):
+        steps = asdict(source.steps).items()
+        entries["pictures"] = {key: list(x) if isinstance(x, tuple) else x for key, x in steps}
+    if isinstance(source, text.Texts):
+        entries |= {"tokenizer": source.definition, "max_length": source.max_length}
+    if options.label_names is not None:
+        entries["labels"] = [name for _, name in tables.read_lines(Path(options.label_names))]
+    if options.pooling is not None and options.pooling not in POOLINGS:
+        raise DataError(f"--pooling is one of {', '.join(POOLINGS)}, not {options.pooling!r}")
+    given = {"pooling": options.pooling, "normalize": options.normalize}
+    if changes := {key: value for key, value in given.items() if value is not None}:
+        entries["embedding"] = {**entries.get("embedding", {}), **changes}
+    return entries

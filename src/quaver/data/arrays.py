@@ -1,0 +1,165 @@
+"""Samples saved by NumPy: one file of many samples, or a folder with a feed in each file."""
+
+import math
+import struct
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from quaver.data.dataset import DataError, Source
+from quaver.ir import Array, DType, Feed, TensorType
+
+LARGEST_UNPACKED = 1 << 33  # bytes of a compressed array, which has to be held in memory
+_LABEL_ARRAYS = ("label", "labels")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    damage = (zipfile.BadZipFile, zlib.error, struct.error, tokenize.TokenError, SyntaxError)
+    try:
+        yield
+    except (*damage, OSError, EOFError, ValueError, TypeError, RuntimeError) as error:
+        raise DataError(f"cannot read {path} as NumPy arrays: {error}") from None
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """An array in a file. Unless it is compressed, only the rows asked for are read."""
+
+    path: Path
+    shape: tuple[int, ...]
+    dtype: DType
+    fortran: bool
+    offset: int
+    compressed_as: str | None  # the member of the archive
+
+    def read(self, rows: slice | int | None = None) -> Array:
+        with _reading(self.path):
+            whole = self._unpacked if self.compressed_as else self._mapped()
+            part = whole if rows is None else whole[rows]
+            return np.array(part, self.dtype.newbyteorder("="), order="C")
+
+    def _mapped(self) -> Array:
+        if not math.prod(self.shape):
+            return np.empty(self.shape, self.dtype)
+        flat = np.memmap(self.path, self.dtype, "r", self.offset, (math.prod(self.shape),))
+        return flat.reshape(self.shape, order="F" if self.fortran else "C")
+
+    @cached_property
+    def _unpacked(self) -> Array:
+        with zipfile.ZipFile(self.path) as archive, archive.open(self.compressed_as or "") as file:
+            return npy.read_array(file, allow_pickle=False)
+
+
+def _describe(path: Path, file: IO[bytes], size: int, start: int, member: str | None) -> _Stored:
+    first_version = npy.read_magic(file) == (1, 0)
+    read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
+    shape, fortran, dtype = read_header(file)
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects, which are never loaded; save plain arrays")
+    if min(shape, default=0) < 0 or file.tell() + math.prod(shape) * dtype.itemsize > size:
+        raise ValueError(f"an array of shape {list(shape)} is cut short")
+    if member and size > LARGEST_UNPACKED:
+        raise ValueError(f"{member} is too large to unpack; save it with savez, uncompressed")
+    return _Stored(path, shape, dtype, fortran, start + file.tell(), member)
+
+
+def _contents(path: Path, inputs: Mapping[str, TensorType]) -> dict[str, _Stored]:
+    """The file's arrays by name. A nameless one belongs to the model's only input."""
+    arrays = {}
+    with _reading(path), path.open("rb") as raw:
+        if path.suffix.lower() == ".npy":
+            arrays["arr_0"] = _describe(path, raw, path.stat().st_size, 0, None)
+        else:
+            archive = zipfile.ZipFile(raw)
+            for entry in archive.infolist():
+                raw.seek(entry.header_offset + 26)  # the lengths of the name and the extra field
+                start = entry.header_offset + 30 + sum(struct.unpack("<HH", raw.read(4)))
+                member = None if entry.compress_type == zipfile.ZIP_STORED else entry.filename
+                with archive.open(entry) as file:
+                    stored = _describe(path, file, entry.file_size, start, member)
+                arrays[entry.filename.removesuffix(".npy")] = stored
+    if list(arrays) == ["arr_0"] and len(inputs) == 1:
+        return dict.fromkeys(inputs, arrays["arr_0"])
+    if missing := [repr(name) for name in inputs if name not in arrays]:
+        raise DataError(
+            f"{path} has no array named {', '.join(missing)}; it holds "
+            f"{', '.join(arrays) or 'nothing'}, and the model takes {', '.join(inputs)}"
+        )
+    return arrays
+
+
+def _labels(path: Path, spare: Mapping[str, _Stored], name: str | None) -> list[str] | None:
+    if name is not None and name not in spare:
+        raise DataError(f"{path} has no array of labels named {name!r}")
+    name = name or next((name for name in _LABEL_ARRAYS if name in spare), None)
+    if name is None or math.prod(spare[name].shape[1:]) != 1:
+        return None
+    values = spare[name].read().reshape(-1).tolist()
+    return [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in values]
+
+
+class ArrayFile(Source):
+    """Samples lie along the first axis: the model's own, or one more in front of its axes."""
+
+    def __init__(self, path: Path, inputs: Mapping[str, TensorType], label: str | None) -> None:
+        contents = _contents(path, inputs)
+        self.arrays = {name: contents.pop(name) for name in inputs}
+        shapes = {name: x.shape for name, x in self.arrays.items()}
+        self.stacked = {name for name in inputs if len(shapes[name]) == inputs[name].rank + 1}
+        batched = len({x.shape[0] for x in inputs.values() if x.rank}) == 1
+        self.whole = bool(self.stacked) or not batched
+        varying = self.stacked if self.whole else {name for name in inputs if shapes[name]}
+        counts = {shapes[name][0] for name in varying} or {1}
+        if len(counts) > 1:
+            sizes = ", ".join(f"{name} has {shapes[name][0]}" for name in sorted(varying))
+            raise DataError(f"the arrays of {path} differ in their number of samples: {sizes}")
+        count = counts.pop()
+        if count > path.stat().st_size * 1024:  # more than compression explains: rows are empty
+            raise DataError(f"{path} declares {count} samples but holds no data for them")
+        self.names = [f"{path.name}[{row}]" for row in range(count)]
+        self.description = f"samples from {path}"
+        if labels := _labels(path, contents, label):
+            if len(labels) != count:
+                raise DataError(f"{path} has {len(labels)} labels for {count} samples")
+            self.labels = [[text] for text in labels]
+
+    def read(self, index: int) -> Feed:
+        def rows(name: str) -> slice | int | None:
+            if self.whole:
+                return index if name in self.stacked else None
+            return slice(index, index + 1) if self.arrays[name].shape else None
+
+        return {name: stored.read(rows(name)) for name, stored in self.arrays.items()}
+
+
+class FeedFolder(Source):
+    whole = True
+
+    def __init__(
+        self, files: Sequence[Path], inputs: Mapping[str, TensorType], label: str | None
+    ) -> None:
+        self.files, self.inputs = files, inputs
+        self.names = [path.name for path in files]
+        self.description = f"feeds from {files[0].parent}"
+        labels = [
+            _labels(
+                path, {k: x for k, x in _contents(path, inputs).items() if k not in inputs}, label
+            )
+            for path in files
+        ]
+        if all(labels):
+            self.labels = [found or [] for found in labels]
+
+    def read(self, index: int) -> Feed:
+        arrays = _contents(self.files[index], self.inputs)
+        return {name: arrays[name].read() for name in self.inputs}

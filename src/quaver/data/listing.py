@@ -1,0 +1,128 @@
+"""Which pictures a folder or a labels file names, and their labels."""
+
+import os
+import re
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from quaver.data import tables
+from quaver.data.dataset import DataError
+
+SUFFIXES = tuple(".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .avif".split())
+_LABELS_FILES = ("labels.csv", "labels.tsv", "labels.jsonl", "metadata.csv", "metadata.jsonl")
+_FILE_COLUMNS = ("file", "filename", "path", "filepath", "image", "image_path", "image_id", "name")
+
+
+@dataclass(frozen=True)
+class Listing:
+    root: Path
+    files: list[str]  # below the root
+    labels: list[str] | None = None
+    labelled_by: str = ""
+    class_order: list[str] = field(default_factory=list)
+
+
+def files_below(folder: Path, suffixes: Collection[str]) -> list[str]:
+    """Sorted, and without hidden files or the shadow copies that macOS puts in archives."""
+    found, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:  # a link that leads back
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(x for x in folders if not x.startswith((".", "__MACOSX", "@eaDir")))
+        prefix = Path(parent).relative_to(folder)
+        wanted = (x for x in names if x[0] != "." and Path(x).suffix.lower() in suffixes)
+        found += [(prefix / name).as_posix() for name in wanted]
+    return sorted(found)
+
+
+def list_folder(folder: Path, labels: Path | None, column: str | None) -> Listing:
+    """Labels come from the file given, from one in the folder, or from subfolders' names."""
+    files = files_below(folder, SUFFIXES)
+    inside = (path for path in sorted(folder.iterdir()) if path.name.lower() in _LABELS_FILES)
+    if labels := labels or next(inside, None):
+        listing = list_table(labels, folder, column)
+        if unlisted := sorted(set(files).difference(listing.files)):
+            warnings.warn(
+                f"left out {len(unlisted)} pictures that {labels} does not list, "
+                f"such as {unlisted[0]}",
+                stacklevel=1,
+            )
+        return listing
+    classes = [name.partition("/")[0] if "/" in name else "" for name in files]
+    if not any(classes):
+        return Listing(folder, files)
+    return Listing(folder, files, classes, "subfolder", sorted(set(classes) - {""}))
+
+
+def list_table(path: Path, folder: Path, column: str | None) -> Listing:
+    entries = _entries(path, column)
+    index: dict[str, list[str]] = {}
+    files = []
+    for line, written, _ in entries:
+        name = written.replace("\\", "/").removeprefix("./")
+        if not os.path.isfile(folder / name):
+            index = index or _loose_index(folder)
+            matches = index.get(_loose(name), [])
+            if len(matches) != 1:
+                cause = f"could be {' or '.join(matches[:2])}" if matches else f"is not in {folder}"
+                raise DataError(f"{path}, line {line}: the picture {written!r} {cause}")
+            name = matches[0]
+        files.append(name)
+    for name, count in Counter(files).most_common(1):
+        if count > 1:
+            raise DataError(f"{path} lists {name} {count} times; keep one row for each picture")
+    labels = [label for _, _, label in entries]
+    return Listing(folder, files, labels if any(labels) else None, path.name)
+
+
+def _loose(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _loose_index(folder: Path) -> dict[str, list[str]]:
+    """Pictures by the names that people write: in any case, without the folder or the suffix."""
+    index: dict[str, list[str]] = {}
+    for name in files_below(folder, SUFFIXES):
+        for spelling in {name, Path(name).name, Path(name).stem, name.rpartition(".")[0]}:
+            index.setdefault(_loose(spelling), []).append(name)
+    return index
+
+
+def _entries(path: Path, column: str | None) -> list[tuple[int, str, str]]:
+    """The line, the file and the label of each row."""
+    if path.suffix.lower() not in tables.JSON_SUFFIXES and column is None:
+        lines = tables.read_lines(path)
+        if lines and (entries := _without_header(path, lines)):
+            return entries
+    table = tables.read_table(path, [*_FILE_COLUMNS, *tables.LABEL_COLUMNS, column or "label"])
+    file, label = table.find(None, _FILE_COLUMNS), table.find(column, tables.LABEL_COLUMNS)
+    if file is None and table.rows:
+        named = (i for i, cell in enumerate(table.rows[0][1]) if cell.lower().endswith(SUFFIXES))
+        file = next(named, None)
+    if file is None:
+        raise DataError(f"{path} has no column of picture files; {table.columns}. Name it 'file'")
+    return [(n, cells[file], "" if label is None else cells[label]) for n, cells in table.rows]
+
+
+def _without_header(path: Path, lines: list[tuple[int, str]]) -> list[tuple[int, str, str]]:
+    """Rows like "cat.jpg 3" or "cat.jpg,3", or MXNet's .lst: index, labels and file."""
+    if path.suffix.lower() == ".lst":
+        rows = [(number, line.split("\t")) for number, line in lines]
+        return [(n, cells[-1], " ".join(cells[1:-1])) for n, cells in rows]
+    suffix = "|".join(map(re.escape, SUFFIXES))
+    row = re.compile(rf'"?(.+?(?:{suffix}))"?(?:[\s,;|]+"?(.*?)"?[\s,;|]*)?', re.IGNORECASE)
+    if not row.fullmatch(lines[0][1]):
+        return []
+    entries = []
+    for number, line in lines:
+        if match := row.fullmatch(line):
+            entries.append((number, match[1], match[2] or ""))
+        elif line.strip(",;|"):
+            raise DataError(f"{path}, line {number}, is not a picture's file name and a label")
+    return entries

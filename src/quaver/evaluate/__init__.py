@@ -1,0 +1,1 @@
+"""Scores, and fidelity against the float model."""
