@@ -1,0 +1,227 @@
+"""Works out which files make up the model that a path or a hub name stands for."""
+
+import json
+import mmap
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any, Literal, TypeAlias
+
+from quaver.errors import ModelError
+from quaver.formats import hub, qvr
+from quaver.formats.impostors import refuse_impostor
+
+_DESCRIPTIONS = (
+    "config.json",
+    "preprocessor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.txt",
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
+)
+_WEIGHTS, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class Source:
+    """Local files. The first is the model itself, a symbol or a `config.json`."""
+
+    kind: Literal["qvr", "onnx", "mxnet", "transformers"]
+    files: tuple[Path, ...]  # all that conversion reads
+    described_in: Path | None = None  # the folder with its tokenizer, preprocessor and labels
+
+
+class Folder:
+    """A local folder, with the methods of a hub repository."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self.label = str(root)
+
+    def has(self, file: str) -> bool:
+        return (self._root / file).is_file()
+
+    def listing(self, folder: str) -> list[str]:
+        names = os.listdir(self._root / folder) if (self._root / folder).is_dir() else []
+        return sorted(file for name in names if self.has(file := _joined(folder, name)))
+
+    def fetch(self, file: str) -> Path:
+        return self._root / file
+
+
+Store: TypeAlias = Folder | hub.Repository
+
+
+def locate(source: str) -> Source:
+    """Downloads what is needed, and refuses files that are plainly something else."""
+    store: Store
+    if source.startswith("hf:"):
+        name, revision, inside = hub.parse(source)
+        store = hub.Repository(name, revision)
+    else:
+        path = Path(os.path.expanduser(source))
+        root = path if path.is_dir() else path.parent
+        if root.name == "onnx":  # Optimum leaves the descriptions one folder up
+            root = root.parent
+        store, inside = Folder(root), "/".join(path.relative_to(root).parts)
+    for file in (inside, f"{inside}-symbol.json"):  # MXNet names a model by its prefix
+        if store.has(file):
+            return _from_file(store, file)
+    if not inside or store.listing(inside):
+        return _from_folder(store, inside)
+    if isinstance(store, hub.Repository):
+        raise ModelError(f"{store.label} has no {inside}")
+    hint = f"; for the hub, write hf:{source}" if re.fullmatch(r"\w[\w-]*/[\w-]+", source) else ""
+    raise ModelError(f"there is no model file at {source}{hint}")
+
+
+def _joined(folder: str, name: str) -> str:
+    return PurePosixPath(folder, name).as_posix()
+
+
+def _fetched(store: Store, file: str) -> Path:
+    if not store.has(file):
+        raise ModelError(f"{store.label} has no {file}")
+    path = store.fetch(file)
+    refuse_impostor(path)
+    return path
+
+
+def _from_folder(store: Store, folder: str) -> Source:
+    files = store.listing(folder) + store.listing(_joined(folder, "onnx"))
+    for usual in ("model.onnx", "onnx/model.onnx"):
+        if _joined(folder, usual) in files:
+            return _from_file(store, _joined(folder, usual))
+    models = [file for file in files if file.lower().endswith((".onnx", ".qvr", "-symbol.json"))]
+    if {_joined(folder, _WEIGHTS), _joined(folder, _SHARD_INDEX)} & set(files):
+        return _transformers(store, folder)
+    if len(models) == 1:
+        return _from_file(store, models[0])
+    if models:
+        raise ModelError(f"{store.label} holds several models; name one of {', '.join(models)}")
+    if pickles := [file for file in files if file.endswith((".bin", ".pt", ".pth", ".ckpt"))]:
+        raise ModelError(
+            f"{store.label} has its weights only in {pickles[0]}, a pickle, which Quaver never "
+            "loads; load it yourself and write safetensors with `save_pretrained`"
+        )
+    raise ModelError(f"{store.label} holds no .onnx, .qvr, -symbol.json or {_WEIGHTS} file")
+
+
+def _from_file(store: Store, file: str) -> Source:
+    folder, _, name = file.rpartition("/")
+    path = _fetched(store, file)
+    if name in ("config.json", _WEIGHTS, _SHARD_INDEX):
+        return _transformers(store, folder)
+    if name.endswith((".json", ".params")):
+        return Source("mxnet", tuple(_fetched(store, part) for part in _mxnet_pair(store, file)))
+    if name.endswith(".safetensors"):
+        raise ModelError(
+            f"{path} holds weights but no graph; name a folder that `save_pretrained` wrote"
+        )
+    if qvr.is_qvr(path):
+        return Source("qvr", (path,))
+    # Whatever is missing or lies outside the folder is left for the ONNX reader to refuse.
+    parts = (_joined(folder, part) for part in _external_data(path) if _stays_inside(part))
+    external = [_external_part(store, part) for part in parts if store.has(part)]
+    return Source("onnx", (path, *external), _described_in(store, folder))
+
+
+def _external_part(store: Store, file: str) -> Path:
+    path = store.fetch(file)
+    refuse_impostor(path, raw=True)
+    return path
+
+
+def _mxnet_pair(store: Store, file: str) -> tuple[str, str]:
+    """The symbol and the parameters: those named, or else the last epoch's."""
+    if file.endswith(".params"):
+        return re.sub(r"(-\d+)?\.params$", "-symbol.json", file), file
+    prefix = file.removesuffix(".json").removesuffix("-symbol")
+    epochs = [
+        (int(match[1] or 0), other)
+        for other in store.listing(file.rpartition("/")[0])
+        if (match := re.fullmatch(rf"{re.escape(prefix)}(?:-(\d+))?\.params", other))
+    ]
+    if not epochs:
+        raise ModelError(
+            f"{store.label} has no {prefix}-0000.params; a JSON file is read as an MXNet symbol, "
+            "which needs its parameters beside it"
+        )
+    return file, max(epochs)[1]
+
+
+def _stays_inside(file: str) -> bool:
+    path = PureWindowsPath(file)  # which splits at both kinds of slash
+    return bool(path.parts) and not path.anchor and ".." not in path.parts and "\0" not in file
+
+
+def _external_data(path: Path) -> list[str]:
+    """The files in which an ONNX model says that its tensors are."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if data.find(b"location") < 0:  # spares most models a parse
+            return []
+    import onnx
+    from google.protobuf.message import DecodeError, Message
+
+    def locations(message: Any) -> Iterator[str]:
+        if isinstance(message, onnx.TensorProto):
+            yield from (str(x.value) for x in message.external_data if x.key == "location")
+            return
+        for field, value in message.ListFields():
+            if field.message_type is not None:
+                for child in [value] if isinstance(value, Message) else value:
+                    yield from locations(child)
+
+    try:
+        return sorted(set(locations(onnx.load(path, "protobuf", load_external_data=False))))
+    except DecodeError:
+        return []
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(document, kind):
+        raise ModelError(f"{path} does not hold a JSON {'object' if kind is dict else 'array'}")
+    return document
+
+
+def _described_in(store: Store, folder: str) -> Path | None:
+    """Fetches the files that describe a Hugging Face model, from its folder or the one above."""
+    for candidate in dict.fromkeys([folder, folder.rpartition("/")[0]]):
+        config = _joined(candidate, "config.json")
+        # A `config.json` beside a model may be anybody's; only transformers' has a model type.
+        if store.has(config) and b'"model_type"' in store.fetch(config).read_bytes():
+            for name in _DESCRIPTIONS:
+                if store.has(file := _joined(candidate, name)):
+                    _fetched(store, file)
+            return store.fetch(config).parent
+    return None
+
+
+def _transformers(store: Store, folder: str) -> Source:
+    config = _fetched(store, _joined(folder, "config.json"))
+    names = [_WEIGHTS]
+    if not store.has(_joined(folder, _WEIGHTS)):
+        index = _fetched(store, _joined(folder, _SHARD_INDEX))
+        shards = read_json(index).get("weight_map")
+        # transformers would unpickle a shard with any other ending.
+        if not isinstance(shards, dict) or not all(
+            isinstance(name, str) and name.endswith(".safetensors") and _stays_inside(name)
+            for name in shards.values()
+        ):
+            raise ModelError(f"{index} must list only .safetensors files of its own folder")
+        names = [_SHARD_INDEX, *sorted(set(shards.values()))]
+    names += [
+        name
+        for name in ("preprocessor_config.json", "modules.json")  # they shape the export
+        if store.has(_joined(folder, name))
+    ]
+    files = (config, *(_fetched(store, _joined(folder, name)) for name in names))
+    return Source("transformers", files, _described_in(store, folder))
