@@ -5,7 +5,7 @@ import pickle
 import shutil
 import zipfile
 
-import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import pytest
 from hypothesis import given, settings
