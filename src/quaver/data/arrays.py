@@ -1,6 +1,7 @@
 """Samples saved by NumPy: one file of many samples, or a folder with a feed in each file."""
 
 import math
+import re
 import struct
 import tokenize
 import zipfile
@@ -16,7 +17,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from quaver.data.dataset import DataError, Source
-from quaver.ir import Array, DType, Feed, TensorType
+from quaver.files import replacing
+from quaver.ir import Array, DType, Feed, Shape, TensorType
 
 LARGEST_UNPACKED = 1 << 33  # bytes of a compressed array, which has to be held in memory
 _LABEL_ARRAYS = ("label", "labels")
@@ -108,6 +110,26 @@ def _labels(path: Path, spare: Mapping[str, _Stored], name: str | None) -> list[
     return [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in values]
 
 
+def write_arrays(path: Path, arrays: Feed) -> None:
+    """As `numpy.savez`, which would take arrays named "file" or "allow_pickle" for its options."""
+    with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+        for name, array in arrays.items():
+            # Slashes are common in ONNX names; only those that could lead out of a folder go.
+            member = re.sub(r"\.\.(?=[/\\])", "__", name)
+            with archive.open(f"{member}.npy", "w", force_zip64=True) as file:
+                npy.write_array(file, array, allow_pickle=False)
+
+
+def _has_batch_axis(inputs: Mapping[str, TensorType], shapes: Mapping[str, Shape]) -> bool:
+    leading = {x.shape[0] for x in inputs.values() if x.rank}
+    if len(leading) == 1:
+        return True
+    # Some exporters give each input's batch a name of its own.
+    inner = {size for x in inputs.values() for size in x.shape[1:]}
+    free = all(not isinstance(size, int) and size not in inner for size in leading)
+    return free and len({shape[0] for shape in shapes.values() if shape}) == 1
+
+
 class ArrayFile(Source):
     """Samples lie along the first axis: the model's own, or one more in front of its axes."""
 
@@ -116,8 +138,7 @@ class ArrayFile(Source):
         self.arrays = {name: contents.pop(name) for name in inputs}
         shapes = {name: x.shape for name, x in self.arrays.items()}
         self.stacked = {name for name in inputs if len(shapes[name]) == inputs[name].rank + 1}
-        batched = len({x.shape[0] for x in inputs.values() if x.rank}) == 1
-        self.whole = bool(self.stacked) or not batched
+        self.whole = bool(self.stacked) or not _has_batch_axis(inputs, shapes)
         varying = self.stacked if self.whole else {name for name in inputs if shapes[name]}
         counts = {shapes[name][0] for name in varying} or {1}
         if len(counts) > 1:

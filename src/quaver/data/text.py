@@ -4,12 +4,13 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from quaver.data import tables
+from quaver.data import pretrained, tables
 from quaver.data.dataset import DataError, Source
 from quaver.data.options import Options
 from quaver.ir import Feed, TensorType
@@ -40,18 +41,29 @@ def read_tokenizer(source: str) -> str:
     """The text of a tokenizer.json, from a file, a folder, or "hf:ORG/REPO[@REVISION]"."""
     path = Path(source)
     if path.exists():
-        return tables.read_text(path / "tokenizer.json" if path.is_dir() else path)
+        found = pretrained.read_tokenizer(path) if path.is_dir() else tables.read_text(path)
+        if found is None:
+            raise DataError(f"{source} has neither a tokenizer.json nor a vocab.txt")
+        return found
     named = re.fullmatch(r"(?:hf:)?(\w[\w.-]*/[\w.-]+)(?:@([^/]+))?(?:/(.+))?", source)
     if not named or (source.endswith(".json") and not source.startswith("hf:")):
         raise DataError(f"there is no tokenizer at {source}; give a tokenizer.json or hf:ORG/REPO")
     from huggingface_hub import hf_hub_download
 
-    repository, revision, file = named.groups()
+    repository, revision, inside = named.groups()
+    download = partial(hf_hub_download, repository, revision=revision)
     try:
-        found = hf_hub_download(repository, file or "tokenizer.json", revision=revision)
+        return tables.read_text(Path(download(inside or "tokenizer.json")))
     except Exception as error:  # the hub's client raises from several unrelated families
-        raise DataError(f"cannot download the tokenizer {source}: {error}") from error
-    return tables.read_text(Path(found))
+        refusal = DataError(f"cannot download the tokenizer {source}: {error}")
+    if inside:
+        raise refusal
+    try:
+        download("tokenizer_config.json")  # it says whether the vocabulary is cased
+        folder = Path(download("vocab.txt")).parent
+    except Exception:
+        raise refusal from None
+    return read_tokenizer(str(folder))
 
 
 def read_texts(path: Path, options: Options) -> tuple[list[tables.Row], list[str] | None, str]:

@@ -1,0 +1,32 @@
+"""A made-up feed, for timing a model without samples."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from quaver.ir import Array, TensorType, dims
+
+_USUAL_LENGTH = 128
+_USUAL_SIDE = 224
+
+
+def synthetic_feed(
+    inputs: Mapping[str, TensorType], batch: int = 1, length: int | None = None, seed: int = 0
+) -> dict[str, Array]:
+    """A free first axis gets `batch`; other free axes get `length`, a text's or a picture's."""
+    sizes: dict[str, int] = {}
+    for declared in inputs.values():
+        usual = _USUAL_SIDE if declared.rank > 3 else _USUAL_LENGTH
+        for axis, size in enumerate(declared.shape):
+            for symbol in dims.symbols_in([size]):
+                sizes.setdefault(symbol.name, (length or usual) if axis else batch)
+    random = np.random.default_rng(seed)
+    feed: dict[str, Array] = {}
+    for name, declared in inputs.items():
+        shape = dims.evaluate_shape(declared.shape, sizes)
+        if declared.dtype.kind == "f" and "mask" not in name.lower():
+            feed[name] = random.standard_normal(shape).astype(declared.dtype)
+        else:  # 1 is a real position in a mask and a valid token; some models have one segment
+            segments = "type" in name.lower() or "segment" in name.lower()
+            feed[name] = np.full(shape, not segments, declared.dtype)
+    return feed
