@@ -72,7 +72,7 @@ def test_a_strangers_config_beside_a_model_is_ignored(tmp_path, dense):
     assert quaver.load(tmp_path / "m.onnx").metadata == {}
 
 
-@pytest.mark.filterwarnings("ignore:.*steps that Quaver does not apply")
+@pytest.mark.filterwarnings("ignore:cannot read the model's")
 def test_damaged_descriptions_load_or_are_refused(tmp_path, files):
     keys = ["id2label", "model_type", "model_max_length", "max_position_embeddings", "type"]
     keys += ["do_lower_case", "tokenizer_class", "max_seq_length", "pooling_mode"]

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+from quaver.data.pretrained import describe
 from quaver.errors import ModelError, QuaverError
 from quaver.formats import qvr
-from quaver.formats.descriptions import describe
 from quaver.formats.sources import Source, locate
 from quaver.ir import Graph
 from quaver.passes.pinning import pin_shapes
@@ -40,7 +40,7 @@ def _converted(source: Source, shapes: Shapes | None) -> Graph:
 
             return read_mxnet(source.files[0], source.files[1], shapes)
         case "transformers":
-            from quaver.formats.pretrained import read_pretrained
+            from quaver.formats.checkpoints import read_pretrained
 
             graph = read_pretrained(source.files[0].parent)
         case "qvr":

@@ -9,20 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Literal, TypeAlias
 
+from quaver.data import pretrained
 from quaver.errors import ModelError
 from quaver.formats import hub, qvr
 from quaver.formats.impostors import refuse_impostor
 
-_DESCRIPTIONS = (
-    "config.json",
-    "preprocessor_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.txt",
-    "modules.json",
-    "1_Pooling/config.json",
-    "sentence_bert_config.json",
-)
 _WEIGHTS, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -182,13 +173,13 @@ def _external_data(path: Path) -> list[str]:
         return []
 
 
-def read_json(path: Path, kind: type = dict) -> Any:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(document, kind):
-        raise ModelError(f"{path} does not hold a JSON {'object' if kind is dict else 'array'}")
+    if not isinstance(document, dict):
+        raise ModelError(f"{path} does not hold a JSON object")
     return document
 
 
@@ -198,7 +189,7 @@ def _described_in(store: Store, folder: str) -> Path | None:
         config = _joined(candidate, "config.json")
         # A `config.json` beside a model may be anybody's; only transformers' has a model type.
         if store.has(config) and b'"model_type"' in store.fetch(config).read_bytes():
-            for name in _DESCRIPTIONS:
+            for name in pretrained.FILES:
                 if store.has(file := _joined(candidate, name)):
                     _fetched(store, file)
             return store.fetch(config).parent
