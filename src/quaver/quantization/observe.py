@@ -1,0 +1,176 @@
+"""Measures, on the kept samples, what smoothing and weight rounding need to know."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quaver.errors import InputError
+from quaver.ir import Array, Feed, Graph, Node, Sizes
+from quaver.ir.feeds import bind_sizes
+from quaver.ir.types import f32, f64
+from quaver.ops import Conv
+from quaver.quantization.layers import Layer
+from quaver.quantization.probe import Probe, Progress
+from quaver.quantization.samples import Subset, real_rows
+from quaver.quantization.statistics import tensor_name
+
+_KEPT_ROWS = 192  # of each tensor, for trying scales on
+_COUNTED_ROWS = 384  # of each tensor in each sample, for its moments
+_MASKED = 1e15  # a row that holds more is a mask, and its squares would overflow
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Of each channel of a tensor."""
+
+    mean: Array
+    variance: Array
+    low: Array
+    high: Array
+    rows: Array  # a few whole rows
+    shape: tuple[int, ...]  # in one of the samples
+    sizes: Sizes  # in that sample
+
+
+def _some(rows: Array, most: int, random: np.random.Generator) -> Array:
+    return rows if len(rows) <= most else rows[np.sort(random.permutation(len(rows))[:most])]
+
+
+def _usable(rows: Array) -> Array:
+    return np.asarray(rows[np.abs(rows).max(1, initial=0) < _MASKED])
+
+
+class MomentCounter:
+    def __init__(self, graph: Graph, node: Node, samples: int) -> None:
+        self.graph, self.node = graph, node
+        self.each = -(-_KEPT_ROWS // samples)
+        self.random = np.random.default_rng(0)
+        self.count, self.sums = 0, np.zeros((2, 1))
+        self.low, self.high = np.float32(np.inf), np.float32(-np.inf)
+        self.rows: list[Array] = []
+
+    def add(self, sample: Feed, sizes: Sizes, value: Array) -> None:
+        self.shape, self.sizes = value.shape, sizes
+        rows = real_rows(self.graph, sample, self.node, value)
+        rows = _some(rows, _COUNTED_ROWS, self.random)
+        if len(usable := _usable(rows)):
+            wide = usable.astype(f64)
+            self.count += len(wide)
+            self.sums = self.sums + np.stack([wide.sum(0), np.einsum("ij,ij->j", wide, wide)])
+            self.low = np.minimum(self.low, usable.min(0))
+            self.high = np.maximum(self.high, usable.max(0))
+            self.rows.append(_some(usable, self.each, self.random))
+
+    def result(self) -> Moments | None:
+        if not self.count:
+            return None
+        mean, square = self.sums / self.count
+        return Moments(
+            mean.astype(f32),
+            np.maximum(square - mean**2, 0).astype(f32),
+            np.asarray(self.low),
+            np.asarray(self.high),
+            _some(np.concatenate(self.rows), _KEPT_ROWS, self.random),
+            self.shape,
+            self.sizes,
+        )
+
+
+class PatchCounter:
+    """The covariance of what a layer's filters see, and some patches that were kept out of it."""
+
+    def __init__(self, graph: Graph, layer: Layer, samples: int) -> None:
+        self.graph, self.op, self.node = graph, layer.node.op, layer.node.inputs[0]
+        self.depth = layer.filters[0, 0].size
+        self.each = -(-int(np.clip(6 * self.depth, 4096, 12288)) // samples)
+        self.random = np.random.default_rng(0)
+        self.count, self.total = 0, np.zeros(self.depth)
+        self.products: Array | None = None
+        self.waiting: list[Array] = []
+        self.checks: list[Array] = []
+        self.seen = 0
+
+    def add(self, sample: Feed, sizes: Sizes, value: Array) -> None:
+        patches = _usable(self._patches(sample, sizes, value))
+        self.seen += 1
+        if self.seen % 16 == 2:
+            self.checks.append(_some(patches, 64, self.random))
+            return
+        self.waiting.append(patches)
+        # Updating the matrix takes a trip through all of it, so it waits for enough rows.
+        if sum(map(len, self.waiting)) >= self.depth // 4:
+            self._fold()
+
+    def _patches(self, sample: Feed, sizes: Sizes, value: Array) -> Array:
+        if not isinstance(self.op, Conv):
+            return _some(real_rows(self.graph, sample, self.node, value), self.each, self.random)
+        taps = list(self.op.window.slide(value, 0, sizes))
+        grid = taps[0].shape[:-1]
+        places = np.unravel_index(_some(np.arange(np.prod(grid)), self.each, self.random), grid)
+        return np.concatenate([tap[places] for tap in taps], axis=1)
+
+    def _fold(self) -> None:
+        rows = np.concatenate([np.zeros((0, self.depth), f32), *self.waiting])
+        self.waiting = []
+        self.count += len(rows)
+        self.total += rows.sum(0, dtype=f64)
+        if self.products is None:
+            self.products = rows.T @ rows
+        else:
+            self.products += rows.T @ rows
+
+    def take(self, centred: bool) -> "Patches | None":
+        self._fold()
+        covariance, self.products = self.products, None
+        if covariance is None or not self.count or not sum(map(len, self.checks)):
+            return None
+        mean = (self.total / self.count * centred).astype(f32)
+        covariance /= self.count
+        covariance -= np.outer(mean, mean)
+        return Patches(covariance, self.count, np.concatenate(self.checks) - mean)
+
+
+@dataclass(frozen=True)
+class Patches:
+    covariance: Array
+    count: int
+    checks: Array
+
+
+def watch(
+    graph: Graph,
+    counters: Sequence[MomentCounter | PatchCounter],
+    samples: Subset,
+    at_once: int | None,
+    progress: Progress,
+    doing: str,
+) -> None:
+    """Shows each counter its tensor, for every sample."""
+    probe = Probe(graph, list(dict.fromkeys(counter.node for counter in counters)), at_once)
+    types = {name: node.type for name, node in graph.inputs.items()}
+    for sample in progress(samples, doing) if counters else ():
+        sizes = bind_sizes(types, [sample[name] for name in types])
+        for node, value in probe(sample):
+            for counter in counters:
+                if counter.node is node:
+                    counter.add(sample, sizes, value)
+
+
+def in_batches(layers: Sequence[Layer], budget: int) -> Iterator[list[Layer]]:
+    """As many layers at a time as have covariances of `budget` bytes."""
+    batch: list[Layer] = []
+    for layer in layers:
+        if batch and sum(5 * x.filters[0, 0].size ** 2 for x in (*batch, layer)) > budget:
+            yield batch
+            batch = []
+        batch.append(layer)
+    if batch:
+        yield batch
+
+
+def no_finite_values(node: Node) -> InputError:
+    return InputError(
+        f"every row of {tensor_name(node)!r} holds NaN or infinity, from sample 0 on; "
+        "check the samples and their preprocessing"
+    )

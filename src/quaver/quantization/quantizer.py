@@ -1,0 +1,228 @@
+"""Calibrates a plan. What it measures and rounds is kept, so that trying another mix is cheap."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from quaver.errors import QuaverError
+from quaver.ir import Array, Graph, Node
+from quaver.ir.types import f32
+from quaver.quantization import feedback, simulate
+from quaver.quantization.activations import Encoding, static_encoding, wide_limit
+from quaver.quantization.annotate import Plan, Point, annotate
+from quaver.quantization.calibrators import clip_points
+from quaver.quantization.config import Config
+from quaver.quantization.layers import Layer, choose_layers
+from quaver.quantization.observe import (
+    MomentCounter,
+    Moments,
+    PatchCounter,
+    in_batches,
+    watch,
+)
+from quaver.quantization.prepare import prepare
+from quaver.quantization.probe import Progress, quietly
+from quaver.quantization.rounding import Rounded, input_energy, round_layer, weight_format
+from quaver.quantization.smoothing import Reader, Smoothing, choose_smoothing
+from quaver.quantization.statistics import (
+    QuantizationWarning,
+    Range,
+    Statistics,
+    has_channels,
+    tensor_keys,
+    tensor_name,
+)
+
+_COVARIANCE_BYTES = 400 << 20
+_HEAVY_CLIPPING = 0.01  # of a tensor's values
+
+
+class Quantizer:
+    def __init__(
+        self,
+        graph: Graph,
+        statistics: Statistics | None,
+        config: Config,
+        progress: Progress = quietly,
+    ) -> None:
+        self.graph = prepare(graph, config)
+        self.statistics, self.config, self.progress = statistics, config, progress
+        self.layers = choose_layers(self.graph, config)
+        self._keys = tensor_keys(self.graph)
+        # Smoothing is chosen once, for the fastest mix, and serves the others too.
+        self._fastest = self.plan([_at_int8(layer) for layer in self.layers])
+        self._smoothings: dict[Point, Smoothing | None] = {}
+        self._extremes: dict[Node, tuple[Array, Array]] = {}
+        self._rounded: dict[tuple[object, ...], Rounded] = {}
+        self._tables: dict[Node, tuple[Node, ...]] = {}
+        self._patches: dict[Node, PatchCounter] = {}
+        self.moments = self._observe()
+
+    def plan(self, layers: Sequence[Layer]) -> Plan:
+        return annotate(self.graph, layers, self.config)
+
+    def simulated(self, plan: Plan) -> Graph:
+        """The fake-quantized graph."""
+        encodings = {point: self.encoding(point, plan) for point in plan.points}
+        tables = {
+            node.inputs[0]: self.table(node)
+            for node, layer in plan.layers.items()
+            if layer.kind == "embedding" and not layer.is_float
+        }
+        weights = self.weights(plan)
+        return simulate.Simulation(
+            self.graph, plan, self.config, encodings, weights, tables
+        ).graph()
+
+    def table(self, lookup: Node) -> tuple[Node, ...]:
+        source = lookup.inputs[0]
+        assert source.value is not None
+        if source not in self._tables:
+            self._tables[source] = simulate.table(source.value)
+        return self._tables[source]
+
+    def _watch(self, counters: Sequence[MomentCounter | PatchCounter], doing: str) -> None:
+        assert self.statistics is not None
+        at_once = self.config.tensors_per_pass
+        watch(self.graph, counters, self.statistics.samples, at_once, self.progress, doing)
+
+    def _observe(self) -> dict[Node, Moments]:
+        if self.statistics is None:
+            return {}
+        plan, count = self._fastest, len(self.statistics.samples)
+        tensors = [point.tensor for point in plan.points] + [x.inputs[i] for x, i in plan.reads]
+        counters = [
+            MomentCounter(self.graph, x, count) for x in dict.fromkeys(tensors) if has_channels(x)
+        ]
+        # The first covariances ride along, which often saves a pass.
+        for layer in next(self._feedback_batches(plan, list(plan.layers.values())), []):
+            self._patches[layer.node] = PatchCounter(self.graph, layer, count)
+        self._watch([*counters, *self._patches.values()], "Measuring activations")
+        return {counter.node: found for counter in counters if (found := counter.result())}
+
+    # Activations
+
+    def range_of(self, tensor: Node) -> Range | None:
+        return self.statistics.ranges.get(self._keys[tensor]) if self.statistics else None
+
+    def extremes(self, tensor: Node) -> tuple[Array, Array]:
+        """Of each channel, within the calibrator's clip points."""
+        config, seen = self.config, self.range_of(tensor)
+        if config.needs_no_data:
+            return np.array([-config.global_scale], f32), np.array([config.global_scale], f32)
+        if seen is None or (config.calibrator != "minmax" and seen.histogram is None):
+            raise QuaverError(
+                f"the statistics have no {'histogram' if seen else 'range'} for "
+                f"{tensor_name(tensor)!r}; collect them again with these options"
+            )
+        if tensor not in self._extremes:
+            low, high = np.minimum(seen.low, 0), np.maximum(seen.high, 0)
+            if config.calibrator != "minmax" and seen.histogram and len(seen.histogram.bins):
+                least, most = clip_points(seen.histogram, config)
+                low, high = np.maximum(low, least), np.minimum(high, most)
+                if (share := seen.histogram.share_outside(least, most)) >= _HEAVY_CLIPPING:
+                    warnings.warn(
+                        f"the {config.calibrator} calibrator clips {share:.1%} of "
+                        f"{tensor_name(tensor)!r}",
+                        QuantizationWarning,
+                        stacklevel=2,
+                    )
+            self._extremes[tensor] = low, high
+        return self._extremes[tensor]
+
+    def encoding(self, point: Point, plan: Plan) -> Encoding:
+        smoothing, limit = self.smoothing(point), None
+        if point.wide:
+            readers = (plan.layers[node] for (node, _), read in plan.reads.items() if read == point)
+            limit = wide_limit(max(x.filters[0, 0].size for x in readers), self.config)
+        if point.per_row:
+            return Encoding(smoothing, wide_limit=limit)
+        return static_encoding(self.extremes(point.tensor), smoothing, self.config, limit)
+
+    def smoothing(self, point: Point) -> Smoothing | None:
+        point = replace(point, wide=False)
+        if point not in self._smoothings:
+            self._smoothings[point] = self._choose_smoothing(point)
+        return self._smoothings[point]
+
+    def _choose_smoothing(self, point: Point) -> Smoothing | None:
+        plan, config, moments = self._fastest, self.config, self.moments.get(point.tensor)
+        if not config.smoothing or moments is None or config.needs_no_data:
+            return None
+        tensors = {point.tensor} | {x for x, source in plan.stored.items() if source == point}
+        users = [x for x in self.graph.nodes if tensors.intersection(x.inputs) and x not in tensors]
+        layers = [plan.layers[x] for x in users if x in plan.layers and not plan.layers[x].is_float]
+        # Only weights of a layer's own can undo the smoothing.
+        if not all(x.has_filters and not self._shares_weights(x) for x in layers):
+            return None
+        energy = input_energy(moments, config)
+        return choose_smoothing(
+            moments,
+            [Reader(layer.filters, weight_format(layer, config), energy) for layer in layers],
+            None if point.per_row else self.extremes(point.tensor),
+            2**config.input_width - 1,
+            skips=len(users) - len(layers) if point.tensor in plan.stored or not layers else 0,
+            may_shift=point.per_row,
+        )
+
+    # Weights
+
+    def _shares_weights(self, layer: Layer) -> bool:
+        return (
+            sum(x.op.key == layer.node.op.key for x in self.graph.users[layer.node.inputs[1]]) > 1
+        )
+
+    def _key(self, layer: Layer, plan: Plan) -> tuple[object, ...]:
+        form = weight_format(layer, self.config)
+        if self._shares_weights(layer):
+            return layer.node.inputs[1], layer.node.op.key, form
+        point = plan.reads.get((layer.node, 0))
+        return layer.node, point and replace(point, wide=False), form
+
+    def _feedback_batches(self, plan: Plan, layers: Sequence[Layer]) -> Iterator[list[Layer]]:
+        def suits(layer: Layer) -> bool:
+            point = plan.reads.get((layer.node, 0))
+            if self.statistics is None or not point or not layer.has_filters:
+                return False
+            wanted = self.config.error_feedback
+            groups, _, taps, channels = layer.filters.shape
+            fits = groups == 1 and taps * channels <= feedback.DEEPEST
+            wanted = layer.kind == "conv" if wanted is None else wanted
+            return wanted and fits and not self._shares_weights(layer)
+
+        return in_batches([layer for layer in layers if suits(layer)], _COVARIANCE_BYTES)
+
+    def weights(self, plan: Plan) -> dict[Node, Rounded]:
+        layers = [
+            x for x in plan.layers.values() if x.has_filters and (x.node, 1) in plan.constants
+        ]
+        missing = [layer for layer in layers if self._key(layer, plan) not in self._rounded]
+        for layer in missing:
+            if layer.node in self._patches:
+                self._round(layer, plan, self._patches.pop(layer.node))
+        self._patches.clear()
+        missing = [layer for layer in layers if self._key(layer, plan) not in self._rounded]
+        for batch in self._feedback_batches(plan, missing):
+            count = len(self.statistics.samples) if self.statistics else 0
+            counters = [PatchCounter(self.graph, layer, count) for layer in batch]
+            self._watch(counters, "Measuring covariances")
+            for layer, counter in zip(batch, counters):
+                self._round(layer, plan, counter)
+        for layer in self.progress(missing, "Rounding weights"):
+            if self._key(layer, plan) not in self._rounded:
+                self._round(layer, plan, None)
+        return {layer.node: self._rounded[self._key(layer, plan)] for layer in layers}
+
+    def _round(self, layer: Layer, plan: Plan, counter: PatchCounter | None) -> None:
+        point = plan.reads.get((layer.node, 0))
+        moments = None if self._shares_weights(layer) else self.moments.get(layer.node.inputs[0])
+        patches = counter.take(self.config.bias_correction) if counter else None
+        self._rounded[self._key(layer, plan)] = round_layer(
+            layer, self.config, self.smoothing(point) if point else None, moments, patches
+        )
+
+
+def _at_int8(layer: Layer) -> Layer:
+    return layer if layer.is_float else replace(layer, precision="int8")

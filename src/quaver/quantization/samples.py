@@ -1,0 +1,138 @@
+"""Cuts feeds into single samples without padding, and keeps a subset chosen by content."""
+
+import hashlib
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from quaver.errors import InputError
+from quaver.ir import Array, Feed, Graph, Node, dims
+from quaver.ir.feeds import bind_sizes, gather_inputs
+from quaver.ops import Attention, Conv, MatMul, Reduce
+
+
+def mask_input(graph: Graph) -> str | None:
+    """The input that is 1 at real tokens and 0 at padding, if there is one."""
+    for name, node in graph.inputs.items():
+        if node.rank == 2 and name.lower().rstrip("s").endswith("mask") and "pad" not in name:
+            return name
+    return None
+
+
+def _mask_of(graph: Graph, feed: Feed) -> Array | None:
+    name = mask_input(graph)
+    if name is None or not feed[name].any() or not np.isin(feed[name], (0, 1)).all():
+        return None
+    return feed[name].astype(bool)
+
+
+def is_batched(graph: Graph) -> bool:
+    """Whether the inputs share a first axis of any size, whose entries never meet."""
+    first = {node.shape[0] if node.rank else None for node in graph.inputs.values()}
+    batch = first.pop() if len(first) == 1 else None
+    symbol = None if batch is None else dims.as_symbol(batch)
+    if symbol is None:
+        return False
+    for node in graph.nodes:
+        if isinstance(node.op, Reduce) and any(
+            node.inputs[0].shape[axis] == batch for axis in node.op.axes
+        ):
+            return False
+        if isinstance(node.op, MatMul | Conv | Attention):
+            mixed = node.inputs[1].shape[-2:] if not isinstance(node.op, Conv) else node.shape[1:]
+            if symbol in dims.symbols_in(mixed):
+                return False
+    return True
+
+
+def single_samples(graph: Graph, feeds: Iterable[Feed]) -> Iterator[Feed]:
+    """The same samples whatever batches they came in."""
+    if isinstance(feeds, Mapping):
+        feeds = [feeds]
+    if not isinstance(feeds, Iterable) or isinstance(feeds, str | np.ndarray):
+        raise InputError("feeds must be a list or an iterator of dicts from input name to array")
+    types = {name: node.type for name, node in graph.inputs.items()}
+    batched = is_batched(graph)
+    for index, feed in enumerate(feeds):
+        try:
+            arrays = gather_inputs(types, feed)
+            bind_sizes(types, arrays)
+        except InputError as error:
+            raise InputError(f"feed {index}: {error}") from None
+        for row in range(len(arrays[0]) if batched else 1):
+            parts = [x[row : row + 1] for x in arrays] if batched else arrays
+            yield _trimmed(graph, dict(zip(types, parts)))
+
+
+def _trimmed(graph: Graph, feed: Feed) -> Feed:
+    """Drops the padding on the right, if the model takes any length."""
+    mask = _mask_of(graph, feed)
+    length = graph.inputs[mask_input(graph) or ""].shape[1] if mask is not None else 0
+    if mask is None or isinstance(length, int):
+        return feed
+    kept = slice(int(np.flatnonzero(mask.any(0))[-1]) + 1)
+    return {
+        name: np.require(
+            feed[name][(*(kept if size == length else slice(None) for size in node.shape), ...)],
+            requirements="C",
+        )
+        for name, node in graph.inputs.items()
+    }
+
+
+def real_rows(graph: Graph, feed: Feed, node: Node, value: Array) -> Array:
+    """The node's value as [rows, channels], less the rows that stand for padding."""
+    value = np.atleast_1d(value)
+    mask = _mask_of(graph, feed)
+    if mask is not None and not mask.all():
+        batch, length = graph.inputs[mask_input(graph) or ""].shape
+        axes = [axis for axis in range(1, node.rank - 1) if node.shape[axis] == length]
+        if node.rank > 1 and node.shape[0] == batch * length:
+            value = value[mask.reshape(-1)]
+        elif axes and node.shape[0] == batch:
+            value = np.moveaxis(value, axes[-1], 1)[mask]
+    return value.reshape(-1, value.shape[-1]) if value.size else value.reshape(0, 1)
+
+
+def _encoded(feed: Feed) -> bytes:
+    return safetensors.numpy.save({k: np.require(x, requirements="C") for k, x in feed.items()})
+
+
+def digest(feed: Feed) -> str:
+    return hashlib.sha256(_encoded(feed)).hexdigest()[:32]
+
+
+class Subset:
+    """The distinct samples whose digests are lowest. They wait on disk, so memory stays flat."""
+
+    def __init__(self, capacity: int, samples: Iterable[Feed] = ()) -> None:
+        self.capacity = capacity
+        self._spans: dict[str, tuple[int, int]] = {}
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the subset
+        weakref.finalize(self, self._file.close)
+        for sample in samples:
+            self.add(sample)
+
+    def add(self, sample: Feed) -> None:
+        name = digest(sample)
+        is_full = len(self._spans) >= self.capacity
+        if name in self._spans or (is_full and name > max(self._spans)):
+            return
+        if is_full:
+            del self._spans[max(self._spans)]
+        self._spans[name] = self._file.seek(0, 2), self._file.write(_encoded(sample))
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def __iter__(self) -> Iterator[Feed]:
+        for _, (start, size) in sorted(self._spans.items()):
+            self._file.seek(start)
+            yield safetensors.numpy.load(self._file.read(size))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Subset, (self.capacity, list(self))

@@ -1,0 +1,200 @@
+"""What calibration learns from samples. It adds up exactly, in any order, and can be saved."""
+
+import hashlib
+import json
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from quaver.errors import InputError, QuaverError
+from quaver.files import replacing
+from quaver.ir import Array, Feed, Graph, Node, dims
+from quaver.quantization.annotate import annotate
+from quaver.quantization.config import Config
+from quaver.quantization.histogram import Histogram
+from quaver.quantization.layers import choose_layers
+from quaver.quantization.prepare import prepare
+from quaver.quantization.probe import Probe
+from quaver.quantization.samples import Subset, real_rows, single_samples
+
+FORMAT_VERSION = 1
+_KEY = "quaver-statistics"
+
+
+class QuantizationWarning(UserWarning):
+    """Quantizing went on, but the samples or the options deserve a look."""
+
+
+@dataclass(frozen=True)
+class Range:
+    """The extremes of a tensor's finite values, for each channel if their number is fixed."""
+
+    low: Array
+    high: Array
+    histogram: Histogram | None
+
+    def __add__(self, other: "Range") -> "Range":
+        histogram = self.histogram and other.histogram and self.histogram + other.histogram
+        return Range(np.minimum(self.low, other.low), np.maximum(self.high, other.high), histogram)
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Ranges over all the samples, and a few whole samples for measuring rounding errors."""
+
+    model: str
+    count: int
+    samples: Subset
+    ranges: dict[str, Range] = field(repr=False)
+
+    def merge(self, *others: "Statistics") -> "Statistics":
+        """Equal to what one pass over everyone's samples would have given."""
+        parts = [self, *others]
+        if len({part.model for part in parts}) > 1:
+            raise QuaverError("cannot merge statistics of different models")
+        parts = [part for part in parts if part.count] or [self]
+        shared = [key for key in parts[0].ranges if all(key in part.ranges for part in parts)]
+        return Statistics(
+            self.model,
+            sum(part.count for part in parts),
+            Subset(self.samples.capacity, (sample for part in parts for sample in part.samples)),
+            {k: sum((part.ranges[k] for part in parts[1:]), parts[0].ranges[k]) for k in shared},
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        arrays = {
+            f"sample/{index:06}/{name}": array
+            for index, sample in enumerate(self.samples)
+            for name, array in sample.items()
+        }
+        for key, seen in self.ranges.items():
+            parts = {"low": seen.low, "high": seen.high}
+            parts |= vars(seen.histogram) if seen.histogram else {}
+            arrays |= {f"range/{key}/{name}": array for name, array in parts.items()}
+        header = {"version": FORMAT_VERSION, "model": self.model, "count": self.count}
+        metadata = {_KEY: json.dumps(header | {"capacity": self.samples.capacity})}
+        with replacing(Path(path)) as scratch:
+            scratch.write_bytes(safetensors.numpy.save(arrays, metadata))
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Statistics":
+        found: dict[str, dict[str, dict[str, Array]]] = {"sample": {}, "range": {}}
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                header = json.loads(file.metadata()[_KEY])
+                if header["version"] != FORMAT_VERSION:
+                    raise QuaverError(
+                        f"{path} has format version {header['version']} and this Quaver reads "
+                        f"{FORMAT_VERSION}; upgrade Quaver"
+                    )
+                for entry in file.offset_keys():
+                    kind, key, name = entry.split("/", 2)
+                    found[kind].setdefault(key, {})[name] = file.get_tensor(entry)
+            ranges = {
+                key: Range(
+                    x["low"], x["high"], Histogram(x["bins"], x["counts"]) if "bins" in x else None
+                )
+                for key, x in found["range"].items()
+            }
+            samples = Subset(header["capacity"], found["sample"].values())
+            return Statistics(header["model"], header["count"], samples, ranges)
+        except OSError as error:
+            raise QuaverError(f"cannot read {path}: {error.strerror or error}") from error
+        except (safetensors.SafetensorError, LookupError, ValueError, TypeError) as error:
+            raise QuaverError(f"{path} is damaged or holds no statistics: {error}") from error
+
+
+def tensor_keys(graph: Graph) -> dict[Node, str]:
+    """Names each tensor after how it is computed, so that a range cannot meet the wrong one."""
+    keys: dict[Node, str] = {}
+    for node in graph.nodes:
+        if node.value is None:
+            own = repr(node.op.key).encode()
+        else:  # a few thousand weights tell two models apart
+            own = node.value.flat[:: node.value.size // 4099 + 1].tobytes()
+        described = f"{node.type} {[keys[x] for x in node.inputs]}".encode()
+        keys[node] = hashlib.sha256(own + described).hexdigest()[:24]
+    return keys
+
+
+def model_key(graph: Graph) -> str:
+    keys = tensor_keys(graph)
+    return hashlib.sha256("".join(keys[x] for x in graph.outputs.values()).encode()).hexdigest()
+
+
+def collect_statistics(
+    graph: Graph, feeds: Iterable[Feed], config: Config | None = None, *, histograms: bool = True
+) -> Statistics:
+    """One pass over the feeds. Without `histograms`, the result serves min/max calibration only."""
+    config = config or Config()
+    prepared = prepare(graph, config)
+    keys = tensor_keys(prepared)
+    probe = Probe(prepared, _static_tensors(prepared, config), config.tensors_per_pass)
+    ranges: dict[Node, Range] = {}
+    # A sample that is one short row says little, and costs little.
+    is_row = all(x.rank == 2 and x.dtype.kind == "f" for x in graph.inputs.values())
+    samples, count = Subset(1024 if is_row else 128), 0
+    spoilt: dict[Node, int] = {}  # the first sample in which a tensor is not finite
+    for sample in single_samples(graph, feeds):
+        samples.add(sample)
+        inputs = [(node, sample[name]) for name, node in graph.inputs.items()]
+        for node, value in inputs:
+            if value.dtype.kind == "f" and not np.isfinite(value).all():
+                spoilt.setdefault(node, count)
+        for node, value in probe(sample):
+            rows = real_rows(prepared, sample, node, value)
+            extremes, is_finite = _range_of(rows if has_channels(node) else rows.reshape(-1, 1))
+            seen = Range(*extremes, Histogram.of(rows) if histograms else None)
+            ranges[node] = ranges[node] + seen if node in ranges else seen
+            if not is_finite:
+                spoilt.setdefault(node, count)
+        count += 1
+    _report_spoilt(spoilt, ranges)
+    return Statistics(model_key(graph), count, samples, {keys[x]: r for x, r in ranges.items()})
+
+
+def has_channels(node: Node) -> bool:
+    return node.rank > 1 and not isinstance(node.shape[-1], dims.Expr)
+
+
+def tensor_name(graph_node: Node) -> str:
+    return str(getattr(graph_node.op, "label", graph_node.label))
+
+
+def _static_tensors(graph: Graph, config: Config) -> Sequence[Node]:
+    """The tensors that have a static scale, at this or any other mix of precisions."""
+    plan = annotate(graph, choose_layers(graph, config), config)
+    wanted = {point.tensor for point in plan.points if not point.per_row} | set(plan.stored)
+    wanted |= {node.inputs[at] for (node, at), point in plan.reads.items() if not point.per_row}
+    return [node for node in graph.nodes if node in wanted]
+
+
+def _range_of(rows: Array) -> tuple[tuple[Array, Array], bool]:
+    low, high = rows.min(0, initial=np.inf), rows.max(0, initial=-np.inf)
+    if not rows.size or (np.isfinite(low).all() and np.isfinite(high).all()):
+        return (low, high), True
+    finite = np.isfinite(rows)
+    low = rows.min(0, initial=np.inf, where=finite)
+    return (low, rows.max(0, initial=-np.inf, where=finite)), False
+
+
+def _report_spoilt(spoilt: dict[Node, int], ranges: dict[Node, Range]) -> None:
+    for node, sample in spoilt.items():
+        if node in ranges and not np.isfinite(ranges[node].high).any():
+            raise InputError(
+                f"{tensor_name(node)!r} holds only NaN or infinity, from sample {sample} on; "
+                "check the samples and their preprocessing"
+            )
+    for node, sample in list(spoilt.items())[:1]:
+        warnings.warn(
+            f"{tensor_name(node)!r} holds NaN or infinity in sample {sample}; "
+            "calibration uses the finite values",
+            QuantizationWarning,
+            stacklevel=3,
+        )
