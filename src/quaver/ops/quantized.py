@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from quaver.errors import ModelError
-from quaver.ir import Array, Arrays, Checks, DType, Op, Record, Sizes, TensorType, Types
-from quaver.ir.types import f32, i32, u8
+from quaver.ir import Array, Arrays, Checks, Dim, DType, Op, Record, Sizes, TensorType, Types
+from quaver.ir.types import f32, f64, i32, i64, u8
 from quaver.ops.arithmetic import NUMPY, Arithmetic, Value
 from quaver.ops.pointwise import Pointwise
 
@@ -67,6 +67,10 @@ def round_to_int(m: Arithmetic, x: Value, rounding: str) -> Value:
     return m.round_to_int(below) + m.cast(up, i32)
 
 
+def type_bounds(dtype: DType) -> tuple[int, int]:
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
 def saturate(m: Arithmetic, x: Value, dtype: DType) -> Value:
     limits = np.iinfo(dtype)
     return m.cast(m.minimum(m.maximum(x, limits.min), limits.max), dtype)
@@ -83,7 +87,7 @@ class Quantize(Pointwise):
 
     @property
     def bounds(self) -> tuple[int, int]:
-        return self.limits or (int(np.iinfo(self.dtype).min), int(np.iinfo(self.dtype).max))
+        return self.limits or type_bounds(self.dtype)
 
     def result_dtype(self, checks: Checks, dtypes: Sequence[DType]) -> DType:
         checks.require(list(dtypes) == [f32], "takes one float32 operand")
@@ -167,3 +171,82 @@ class DequantizeRows(Pointwise):
     def compute(self, m: Arithmetic, operands: Sequence[Value]) -> Value:
         x, scale, zero = operands
         return m.cast(m.cast(x, i32) - zero, f32) * scale
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizeBy(Pointwise):
+    """Quantize with the scale and zero point as operands: (reals, scale, zero)."""
+
+    dtype: DType
+    limits: tuple[int, int] | None = None
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return self.limits or type_bounds(self.dtype)
+
+    def result_dtype(self, checks: Checks, dtypes: Sequence[DType]) -> DType:
+        checks.require(list(dtypes) == [f32, f32, i32], "takes float32, float32 and int32")
+        checks.require(self.dtype.kind in "iu" and self.dtype.itemsize <= 2, "bad result type")
+        return self.dtype
+
+    def compute(self, m: Arithmetic, operands: Sequence[Value]) -> Value:
+        x, scale, zero = operands
+        steps = x / scale
+        steps = m.minimum(m.maximum(m.select(steps == steps, steps, 0.0), -(2.0**17)), 2.0**17)
+        low, high = self.bounds
+        return m.cast(m.minimum(m.maximum(m.round_to_int(steps) + zero, low), high), self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Requantize(Pointwise):
+    """Dequantize by `source`, then quantize by `target`, in int64 fixed point as Relay does."""
+
+    source: Affine
+    target: Quantize
+
+    def result_dtype(self, checks: Checks, dtypes: Sequence[DType]) -> DType:
+        checks.require(dtypes[0].kind in "iu" and np.can_cast(dtypes[0], i32), "bad operand type")
+        checks.require(self.target.rounding != Rounding.EVEN, "rounds ties upward or away only")
+        checks.require(self.target.affine.axis is None, "the result takes one scale")
+        checks.require(self.fits(), "the scales' ratio or the zero point is out of range")
+        return self.target.result_dtype(checks, [f32])
+
+    def fits(self) -> bool:
+        """Whether int64 holds every intermediate value."""
+        ratio, zero = self._ratio(self.source.scale), self.source.zero.astype(i64)
+        return bool(((ratio > 0) & (ratio < 2**29)).all() and (np.abs(zero) < 2**30).all())
+
+    def _ratio(self, scale: Array) -> Array:
+        return np.asarray(scale.astype(f64) / self.target.affine.scale)
+
+    def parameters(self, rank: int) -> list[Array]:
+        scale, zero = self.source.aligned(rank)
+        fraction, exponent = np.frexp(self._ratio(scale))
+        # Past 62 bits of shift every result is within half a step of zero.
+        multiplier = np.where(exponent < -31, 0, np.floor(fraction * 2.0**31 + 0.5))
+        shift = np.minimum(31 - exponent.astype(i64), 62)
+        return [np.asarray(x, i64) for x in (zero, multiplier, shift, 1 << (shift - 1))]
+
+    def compute(self, m: Arithmetic, operands: Sequence[Value]) -> Value:
+        x, zero, multiplier, shift, half = operands
+        product = (m.cast(x, i64) - zero) * multiplier
+        if self.target.rounding == Rounding.AWAY:
+            product = product - m.cast(product < 0, i64)
+        steps = ((product + half) >> shift) + int(self.target.affine.zero)
+        low, high = self.target.bounds
+        return m.cast(m.minimum(m.maximum(steps, low), high), self.target.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class SumGuard(Pointwise):
+    """Passes int32 sums on, and refuses sizes at which they have too many terms to fit."""
+
+    terms: Dim
+    most: int
+
+    def result_dtype(self, checks: Checks, dtypes: Sequence[DType]) -> DType:
+        checks.at_most(self.terms, self.most)
+        return dtypes[0]
+
+    def compute(self, m: Arithmetic, operands: Sequence[Value]) -> Value:
+        return operands[0]

@@ -1,0 +1,202 @@
+"""Converters for the `com.microsoft` operators that ONNX Runtime's quantizers write."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from quaver.errors import ModelError
+from quaver.formats.onnx import layers
+from quaver.formats.onnx.quantized import (
+    dequantized,
+    dynamic_quantize,
+    in_blocks,
+    quantized,
+    scaled_bias,
+)
+from quaver.formats.onnx.registry import CONVERTERS, Call, converts, known_value
+from quaver.ir import Array, Node
+from quaver.ir.types import u8
+from quaver.ops import DequantizeRows, Slice, build
+
+contrib = functools.partial(converts, domain="com.microsoft")
+
+
+def _float(call: Call, operator: str, *operands: Node | None, **attributes: Any) -> Node:
+    """The standard operator's result."""
+    result = CONVERTERS["", operator](replace(call, operator=operator), *operands, **attributes)
+    return result if isinstance(result, Node) else next(iter(result))
+
+
+@contrib("QLinearAdd", "QLinearMul")
+def binary(
+    call: Call,
+    a: Node,
+    a_scale: Node,
+    a_zero: Node | None,
+    b: Node,
+    b_scale: Node,
+    b_zero: Node | None,
+    scale: Node,
+    zero: Node | None = None,
+) -> Node:
+    function = call.operator.removeprefix("QLinear").lower()
+    result = build.apply(function, dequantized(a, a_scale, a_zero), dequantized(b, b_scale, b_zero))
+    return quantized(result, scale, zero, a.dtype)
+
+
+@contrib("QLinearLeakyRelu")
+def leaky_relu(
+    call: Call,
+    x: Node,
+    x_scale: Node,
+    x_zero: Node | None,
+    scale: Node,
+    zero: Node | None = None,
+    *,
+    alpha: float = 0.01,
+) -> Node:
+    real = dequantized(x, x_scale, x_zero)
+    result = build.where(build.apply("less", real, 0), build.mul(real, alpha), real)
+    return quantized(result, scale, zero, x.dtype)
+
+
+@contrib("QLinearSigmoid", "QLinearSoftmax", "QLinearReduceMean")
+@contrib("QLinearAveragePool", "QLinearGlobalAveragePool")
+def unary(
+    call: Call,
+    x: Node,
+    x_scale: Node,
+    x_zero: Node | None,
+    scale: Node,
+    zero: Node | None = None,
+    *,
+    channels_last: int = 0,
+    opset: int = 13,
+    **attributes: Any,
+) -> Node:
+    operator = call.operator.removeprefix("QLinear")
+    if operator == "Softmax":
+        attributes.setdefault("axis", -1)
+    real = dequantized(build.channels_first(x) if channels_last else x, x_scale, x_zero)
+    result = _float(replace(call, opset=opset), operator, real, **attributes)
+    result = quantized(result, scale, zero, x.dtype)
+    return build.channels_last(result) if channels_last else result
+
+
+@contrib("QLinearConcat")
+def concat(call: Call, scale: Node, zero: Node, *triples: Node, axis: int) -> Node:
+    if not triples or len(triples) % 3:
+        raise ModelError("each of its tensors needs a scale and a zero point")
+    parts = [dequantized(*given) for given in zip(triples[::3], triples[1::3], triples[2::3])]
+    return quantized(build.concat(parts, axis), scale, zero, zero.dtype)
+
+
+@contrib("QLinearWhere")
+def where(
+    call: Call,
+    condition: Node,
+    a: Node,
+    a_scale: Node,
+    a_zero: Node,
+    b: Node,
+    b_scale: Node,
+    b_zero: Node,
+    scale: Node,
+    zero: Node,
+) -> Node:
+    chosen = build.where(
+        condition, dequantized(a, a_scale, a_zero), dequantized(b, b_scale, b_zero)
+    )
+    return quantized(chosen, scale, zero, a.dtype)
+
+
+@contrib("QGemm")
+def gemm(
+    call: Call,
+    a: Node,
+    a_scale: Node,
+    a_zero: Node,
+    b: Node,
+    b_scale: Node,
+    b_zero: Node,
+    bias: Node | None = None,
+    scale: Node | None = None,
+    zero: Node | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Node:
+    left, right = dequantized(a, a_scale, a_zero), dequantized(b, b_scale, b_zero, 1 - transB)
+    bias = bias and scaled_bias(bias, a_scale, b_scale)
+    attributes = {"alpha": alpha, "beta": alpha, "transA": transA, "transB": transB}
+    result = _float(call, "Gemm", left, right, bias, **attributes)
+    return result if scale is None else quantized(result, scale, zero, a.dtype)
+
+
+@contrib("MatMulIntegerToFloat")
+def matmul_to_float(
+    call: Call,
+    a: Node,
+    b: Node,
+    a_scale: Node,
+    b_scale: Node,
+    a_zero: Node | None = None,
+    b_zero: Node | None = None,
+    bias: Node | None = None,
+) -> Node:
+    left, right = dequantized(a, a_scale, a_zero, -2), dequantized(b, b_scale, b_zero, -1)
+    product = layers.matmul(call, left, right)
+    return product if bias is None else build.add(product, bias)
+
+
+@contrib("DynamicQuantizeMatMul")
+def dynamic_matmul(
+    call: Call,
+    a: Node,
+    b: Node,
+    b_scale: Node,
+    b_zero: Node | None = None,
+    bias: Node | None = None,
+) -> Node:
+    values, scale, zero = dynamic_quantize(call, a)
+    return matmul_to_float(call, values, b, scale, b_scale, zero, b_zero, bias)
+
+
+def _unpacked(packed: Array, rows: int, bits: int) -> Array:
+    """Each byte holds several values, the first in its lowest bits."""
+    shifts = np.arange(0, 8, bits, dtype=u8)
+    return ((packed.reshape(rows, -1, 1) >> shifts) & ((1 << bits) - 1)).reshape(rows, -1)
+
+
+@contrib("MatMulNBits")
+def matmul_n_bits(
+    call: Call,
+    a: Node,
+    b: Node,
+    scales: Node,
+    zeros: Node | None = None,
+    groups: Node | None = None,
+    bias: Node | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Node:
+    if bits not in (2, 4, 8) or groups is not None or (zeros and zeros.dtype != u8):
+        raise ModelError("only 2, 4 and 8 bits, packed zero points and no g_idx are supported")
+    blocks = -(-K // block_size)
+    weights = build.constant(_unpacked(known_value(b, "weights"), N, bits))
+    zero: Any = 1 << (bits - 1)
+    if zeros is not None:
+        zero = _unpacked(known_value(zeros, "zero points"), N, bits)[:, :blocks]
+    scales = build.constant(known_value(scales, "scales").reshape(N, blocks))
+    operands: Sequence[Node] = in_blocks(weights, scales, build.constant(zero, u8), 1, block_size)
+    real = Slice(1, 0, K)(build.reshape(DequantizeRows()(*operands), weights.shape))
+    product = layers.matmul(call, a, build.transpose(real, (1, 0)))
+    return product if bias is None else build.add(product, bias)

@@ -1,0 +1,82 @@
+"""Turns a fake-quantized graph into one that computes on integers.
+
+Dequantize moves towards the outputs and Quantize towards the inputs, until only pointwise work lies
+between them. A product of dequantized operands becomes an integer product followed by its scales.
+The scales then fold into their neighbours, so that what remains between two integer tensors is one
+fused epilogue. docs/arithmetic.md derives each step.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from quaver.errors import ModelError
+from quaver.ir import Graph, Node, verify
+from quaver.ir.rewrite import Rule, rewrite, transform
+from quaver.passes.folding import fold_constants
+from quaver.passes.integer.hoisting import HOISTING
+from quaver.passes.integer.precision import (
+    float_reasons,
+    integer_mac_share,
+    precisions,
+    subgraphs,
+    unrealized,
+)
+from quaver.passes.integer.products import open_attention, realize_products
+from quaver.passes.integer.scales import FOLD_SCALES, contract, scale_into_dequantize
+from quaver.passes.integer.sinking import SINKING
+from quaver.passes.integer.tables import make_tables
+from quaver.passes.layout import merge_movement
+
+__all__ = ["float_reasons", "integer_mac_share", "precisions", "to_integer"]
+
+_EXPOSE: list[Rule] = [
+    fold_constants,
+    merge_movement,
+    scale_into_dequantize,
+    open_attention,
+    *SINKING,
+]
+_MOST_ROUNDS = 6
+
+
+def to_integer(graph: Graph, hard_fail: bool = False, use_qat: bool = True) -> Graph:
+    """Realizes the graph's quantized operators as integer ones. A float graph keeps its meaning.
+
+    An operator with no integer form stays float, or with `hard_fail` raises ModelError. `use_qat`
+    also converts the products whose results no quantize closes.
+    """
+    with np.errstate(all="ignore"):
+        graph = _realize(graph, use_qat)
+    verify(graph)
+    if hard_fail and (failures := unrealized(graph)):
+        listed = "; ".join(f"{node.label}: {reason}" for node, reason in failures.items())
+        raise ModelError(f"no integer form for {listed}. Without hard_fail, that runs in float")
+    return graph
+
+
+def _realize(graph: Graph, use_qat: bool) -> Graph:
+    graph = _realize_subgraphs(graph, use_qat)
+    # Ending on a round that changes nothing is what makes the pass idempotent.
+    for _ in range(_MOST_ROUNDS):
+        before = graph
+        graph = rewrite(graph, _EXPOSE)
+        graph = realize_products(graph, use_qat)
+        graph = make_tables(graph)
+        graph = rewrite(graph, [*_EXPOSE, *HOISTING, *FOLD_SCALES])
+        graph = rewrite(graph, [contract])
+        if graph.outputs == before.outputs:
+            break
+    return graph
+
+
+def _realize_subgraphs(graph: Graph, use_qat: bool) -> Graph:
+    def realized(original: Node, node: Node) -> Node | None:
+        held = subgraphs(node)
+        bodies = {name: _realize(body, use_qat) for name, body in held.items()}
+        if all(bodies[name].outputs == body.outputs for name, body in held.items()):
+            return None
+        op = replace(node.op, **bodies)  # type: ignore[type-var]
+        return op(*node.inputs, sources=node.sources)
+
+    return transform(graph, realized)

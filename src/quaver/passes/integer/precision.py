@@ -1,0 +1,129 @@
+"""Says of a realized graph what runs in which precision, and why the rest is float."""
+
+from collections.abc import Iterator
+
+from quaver.ir import Graph, Node, Result, dims
+from quaver.ops import Attention, Conv, LayerNorm, MatMul, Pointwise, Pool, Reduce, Softmax
+from quaver.ops.products import multiply_adds
+from quaver.passes.integer.operands import quantized
+from quaver.passes.integer.products import NOT_QUANTIZED, is_float_product, plan
+from quaver.passes.integer.regions import QUANTIZERS, fed_by_integers, is_movement, opens_region
+
+RESCALE = "rescale"  # float32 arithmetic in registers, from integer tensors to an integer tensor
+_UNCLOSED = "no quantize closes it, and use_qat is off"
+
+
+def subgraphs(node: Node) -> dict[str, Graph]:
+    return {name: x for name, x in node.op.attributes().items() if isinstance(x, Graph)}
+
+
+def with_subgraphs(graph: Graph) -> Iterator[Graph]:
+    yield graph
+    for node in graph.nodes:
+        for body in subgraphs(node).values():
+            yield from with_subgraphs(body)
+
+
+def precisions(graph: Graph) -> dict[Node, str]:
+    """For each operator: "int8" or "int16" for an integer product, RESCALE, or its result type."""
+    found = {}
+    for part in with_subgraphs(graph):
+        rescales = _rescales(part)
+        for node in part.nodes:
+            if isinstance(node.op, MatMul | Conv) and node.dtype.kind != "f":
+                found[node] = f"int{8 * max(x.dtype.itemsize for x in node.inputs)}"
+            elif node.inputs and not isinstance(node.op, Result):
+                found[node] = RESCALE if node in rescales else node.dtype.name
+    return found
+
+
+def _rescales(graph: Graph) -> set[Node]:
+    fed = fed_by_integers(graph, lambda node: isinstance(node.op, Pointwise))
+    outputs, inside = set(graph.outputs.values()), set()
+    for node in reversed(graph.nodes):
+        if node in fed and node not in outputs:
+            ends = [
+                user in inside or (isinstance(user.op, Pointwise) and user.dtype.kind in "iu")
+                for user in graph.users[node]
+            ]
+            if all(ends):
+                inside.add(node)
+    return inside
+
+
+def typical_sizes(graph: Graph) -> dict[str, int]:
+    """Sizes to count work at: 1 for an input's first axis, 224 for a picture's sides, else 128."""
+    counts = [multiply_adds(node) for part in with_subgraphs(graph) for node in part.nodes]
+    sizes = {symbol.name: 128 for symbol in dims.symbols_in(counts)}
+    for node in graph.inputs.values():
+        for axis, size in enumerate(node.shape):
+            if (symbol := dims.as_symbol(size)) and symbol.name in sizes:
+                is_batch = axis == 0 and node.rank > 1
+                sizes[symbol.name] = 1 if is_batch else 224 if node.rank == 4 else 128
+    # An axis that looked like a batch may be one that a window slides along.
+    is_empty = any(n != 0 and dims.evaluate(n, sizes) <= 0 for n in counts)
+    return {name: max(size, 128) for name, size in sizes.items()} if is_empty else sizes
+
+
+def work(graph: Graph) -> dict[Node, int]:
+    """Each product's multiply-adds at the typical sizes. A subgraph counts once."""
+    sizes = typical_sizes(graph)
+    counts = {node: multiply_adds(node) for part in with_subgraphs(graph) for node in part.nodes}
+    return {node: max(dims.evaluate(n, sizes), 0) for node, n in counts.items() if n != 0}
+
+
+def integer_mac_share(graph: Graph) -> float:
+    """The integer products' share of all multiply-adds, from 0 to 1."""
+    counts = work(graph)
+    total = sum(counts.values())
+    return sum(n for node, n in counts.items() if node.dtype.kind != "f") / total if total else 0.0
+
+
+def float_reasons(graph: Graph) -> dict[Node, str]:
+    """Why each float product is float, and each operator between a dequantize and a quantize."""
+    reasons = {}
+    for part in with_subgraphs(graph):
+        enclosed = _enclosed(part)
+        for node in part.nodes:
+            if is_float_product(node):
+                pieces = plan(node)
+                reasons[node] = pieces if isinstance(pieces, str) else _UNCLOSED
+            elif isinstance(node.op, Attention):
+                reasons[node] = NOT_QUANTIZED
+            elif node in enclosed:
+                reasons[node] = _no_form(node)
+    return reasons
+
+
+def unrealized(graph: Graph) -> dict[Node, str]:
+    """The float operators that the model asks to be integer: what `hard_fail` refuses."""
+    enclosed = {node for part in with_subgraphs(graph) for node in _enclosed(part)}
+    return {
+        node: reason
+        for node, reason in float_reasons(graph).items()
+        if reason != _UNCLOSED
+        if node in enclosed or (is_float_product(node) and all(map(quantized, node.inputs)))
+    }
+
+
+def _enclosed(graph: Graph) -> set[Node]:
+    """The operators in a region, from dequantizes to a quantize, that need float tensors."""
+    fed = fed_by_integers(graph, lambda node: True)
+    region: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, QUANTIZERS):
+            region.update(x for x in node.inputs[:1] if x in fed)
+        elif node in region and not opens_region(node):
+            region.update(x for x in node.inputs if x in fed and x.type.size != 1)
+    fused = Pointwise | Result
+    return {node for node in region if not isinstance(node.op, fused) and not is_movement(node)}
+
+
+def _no_form(node: Node) -> str:
+    if isinstance(node.op, Softmax | LayerNorm):
+        return "it divides by a sum over each row, which no fixed scale can stand for"
+    if isinstance(node.op, Pool | Reduce):
+        if quantized(node.inputs[0]) is None:
+            return "its input is not quantized"
+        return "its result could overflow int32, or its scale varies along a reduced axis"
+    return f"{node.op.name} is defined on floats only"
