@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
@@ -14,6 +15,7 @@ T = TypeVar("T")
 REFUSED = 1
 GATE_FAILED = 3
 
+_NUMBER = re.compile(r"[-+]?([\d.,]+|inf) ?[%a-zA-Z]{0,2}")
 _LOG_INTERVAL = 10.0  # seconds between progress lines where there is no terminal to redraw
 
 
@@ -27,12 +29,14 @@ def note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns; those that hold numbers are set to the right."""
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], align: bool = True
+) -> None:
+    """Even columns. With `align`, those that hold numbers are set to the right."""
     body = [[one_line(cell) for cell in row] for row in rows]
     columns = list(zip(header, *body))
     widths = [max(map(len, column)) for column in columns]
-    numeric = [all(c.lstrip("-")[:1].isdigit() for c in column[1:] if c) for column in columns]
+    numeric = [align and all(map(_NUMBER.fullmatch, filter(None, x[1:]))) for x in columns]
     for row in (header, *body):
         cells = (c.rjust(w) if n else c.ljust(w) for c, w, n in zip(row, widths, numeric))
         print("  ".join(cells).rstrip())

@@ -4,15 +4,15 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from quaver.data import pretrained, tables
+from quaver.data import tables
 from quaver.data.dataset import DataError, Source
 from quaver.data.options import Options
+from quaver.data.tokenizer import find_tokenizer
 from quaver.ir import Feed, TensorType
 
 SUFFIXES = (".txt", ".text", ".csv", ".tsv", *tables.JSON_SUFFIXES)
@@ -35,35 +35,6 @@ _ROLES = {  # what an input is given, by its name; the first match counts
     "positions": "position",
     "ids": "ids|token|input",
 }
-
-
-def read_tokenizer(source: str) -> str:
-    """The text of a tokenizer.json, from a file, a folder, or "hf:ORG/REPO[@REVISION]"."""
-    path = Path(source)
-    if path.exists():
-        found = pretrained.read_tokenizer(path) if path.is_dir() else tables.read_text(path)
-        if found is None:
-            raise DataError(f"{source} has neither a tokenizer.json nor a vocab.txt")
-        return found
-    named = re.fullmatch(r"(?:hf:)?(\w[\w.-]*/[\w.-]+)(?:@([^/]+))?(?:/(.+))?", source)
-    if not named or (source.endswith(".json") and not source.startswith("hf:")):
-        raise DataError(f"there is no tokenizer at {source}; give a tokenizer.json or hf:ORG/REPO")
-    from huggingface_hub import hf_hub_download
-
-    repository, revision, inside = named.groups()
-    download = partial(hf_hub_download, repository, revision=revision)
-    try:
-        return tables.read_text(Path(download(inside or "tokenizer.json")))
-    except Exception as error:  # the hub's client raises from several unrelated families
-        refusal = DataError(f"cannot download the tokenizer {source}: {error}")
-    if inside:
-        raise refusal
-    try:
-        download("tokenizer_config.json")  # it says whether the vocabulary is cased
-        folder = Path(download("vocab.txt")).parent
-    except Exception:
-        raise refusal from None
-    return read_tokenizer(str(folder))
 
 
 def read_texts(path: Path, options: Options) -> tuple[list[tables.Row], list[str] | None, str]:
@@ -145,7 +116,7 @@ class Texts(Source):
 
         self.inputs, self.roles = inputs, _roles(inputs)
         given = options.tokenizer
-        self.definition = read_tokenizer(str(given)) if given else stored.get("tokenizer")
+        self.definition = find_tokenizer(str(given)) if given else stored.get("tokenizer")
         if self.definition is None:
             raise DataError(
                 "the model brings no tokenizer; add --tokenizer with a tokenizer.json "

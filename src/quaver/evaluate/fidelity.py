@@ -90,7 +90,7 @@ class Fidelity(Energies):
         """`count` is how many leading rows are samples, if the rest only fill up the batch."""
         arrays = feeds.gather_inputs(self._inputs, feed)
         sizes = feeds.bind_sizes(self._inputs, arrays)
-        batch = next((x.shape[0] for x in self._inputs.values() if x.rank), None)
+        batch = {x.shape[0] for x in self._inputs.values() if x.rank}
         tokens = self._padding.tokens(feed)
         for name, node in self._outputs.items():
             want, got = expected[name], actual[name]
@@ -101,7 +101,7 @@ class Fidelity(Energies):
             real = np.broadcast_to(True if mask is None else mask, want.shape)
             numbers = self._parts[name].numbers(sizes)
             # Summed row by row, the result is the same at any batch size.
-            by_row = node.rank and node.shape[0] == batch
+            by_row = node.rank and node.shape[0] in batch
             for row in range(len(want))[:count] if by_row else [...]:
                 a, b = want[row][real[row]], got[row][real[row]]
                 self.by_name[name].add(a, b)

@@ -4,7 +4,7 @@ The mask is evaluated rather than assumed, so it may be 1 or 0 at padding, addit
 from the token ids.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -31,13 +31,17 @@ class _Mask:
 class Padding:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
+        self._aliases = _aliases(graph)
         self._masks: dict[Dim, _Mask] = {}
-        for mask in _masks(graph):
-            self._masks.setdefault(graph.inputs[mask.input].shape[-1], mask)
+        for mask in _masks(graph, self._unified):
+            self._masks.setdefault(self._unified(graph.inputs[mask.input].shape)[-1], mask)
         named = graph.inputs.get(_TOKENIZER_MASK)
         if named is not None and named.rank == 2:
-            self._masks.setdefault(named.shape[-1], _Mask(_TOKENIZER_MASK, None))
+            self._masks.setdefault(self._unified(named.shape)[-1], _Mask(_TOKENIZER_MASK, None))
         self.inputs = tuple(mask.input for mask in self._masks.values())
+
+    def _unified(self, shape: Shape) -> Shape:
+        return tuple(dims.substitute(size, self._aliases) for size in shape)
 
     def tokens(self, feed: Feed) -> Tokens:
         if not self._masks:
@@ -62,11 +66,11 @@ class Padding:
 
     def mask(self, shape: Shape, tokens: Tokens) -> Array | None:
         """True at the real positions of a tensor of this shape; None if all of them are."""
-        result = None
+        result, shape = None, self._unified(shape)
         for length, real in tokens.items():
             if not shape or real.all():
                 continue
-            batch = self._graph.inputs[self._masks[length].input].shape[0]
+            batch = self._unified(self._graph.inputs[self._masks[length].input].shape)[0]
             axes = [axis for axis, size in enumerate(shape) if axis and size == length]
             if isinstance(length, int):
                 axes = axes[:1]  # later axes of that size are more likely features
@@ -87,7 +91,18 @@ def _others(rank: int, axis: int) -> tuple[int, ...]:
     return tuple(other for other in range(1, rank) if other != axis)
 
 
-def _masks(graph: Graph) -> Iterator[_Mask]:
+def _aliases(graph: Graph) -> dict[str, Dim]:
+    """One name for sizes that must be equal: exporters may name each input's axes anew."""
+    aliases: dict[str, Dim] = {}
+    for condition in (c for node in graph.nodes for c in node.conditions if c.relation == "=="):
+        kept, other = (dims.substitute(side, aliases) for side in (condition.left, condition.right))
+        if dims.as_symbol(kept) and (symbol := dims.as_symbol(other)) and kept != other:
+            change = {symbol.name: kept}
+            aliases = {name: dims.substitute(to, change) for name, to in aliases.items()} | change
+    return aliases
+
+
+def _masks(graph: Graph, unified: Callable[[Shape], Shape]) -> Iterator[_Mask]:
     products = {node for node in graph.nodes if isinstance(node.op, MatMul | Conv | Attention)}
     biases = (node.inputs[3:] for node in graph.nodes if isinstance(node.op, Attention))
     softmaxes = (node.inputs for node in graph.nodes if isinstance(node.op, Softmax))
@@ -102,7 +117,8 @@ def _masks(graph: Graph) -> Iterator[_Mask]:
         # A softmax straight over an input is not attention; one over products alone has no mask.
         attends = any(isinstance(user.op, Attention) for user in graph.users[scores])
         for node in cone if zeroed or attends else ():
-            fits = node.rank >= 2 and node.shape[-1] == scores.shape[-1]
-            fits = fits and dims.exact_quotient(scores.shape[0], node.shape[0]) is not None
-            if isinstance(node.op, Input) and fits:
+            if not isinstance(node.op, Input) or node.rank < 2:
+                continue
+            given, seen = unified(node.shape), unified(scores.shape)
+            if given[-1] == seen[-1] and dims.exact_quotient(seen[0], given[0]) is not None:
                 yield _Mask(node.op.label, scores, zeroed)
