@@ -38,7 +38,7 @@ __all__ += list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("backend", "tune"):
+    if name in ("backend", "data", "evaluate", "tune"):
         return import_module(f"quaver.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'quaver' has no attribute {name!r}")

@@ -10,7 +10,7 @@ from quaver.errors import QuaverError
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yields a scratch path beside `path`, which it replaces if the block succeeds."""
     scratch = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex}.part")
     try:
@@ -18,8 +18,9 @@ def replacing(path: Path) -> Iterator[Path]:
         mode = scratch.stat().st_mode
         yield scratch
         scratch.chmod(mode)  # some writers swap in a private temporary file
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
+        if durable:
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
         scratch.replace(path)
     except OSError as error:
         raise QuaverError(f"cannot write {path}: {error.strerror or error}") from error

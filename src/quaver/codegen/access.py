@@ -1,0 +1,165 @@
+"""How a kernel reads and writes its tensors, fused pointwise nodes included.
+
+A kernel sees a tensor with its axes cut into groups, and gives one flat index for each group.
+Vector lanes run along the last group. For example, `cuts=[2]` shows [batch, length, width] as rows
+and columns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+
+from quaver.codegen.builder import Builder
+from quaver.codegen.values import Index, Pointer, Value
+from quaver.ir import Array, Dim, Node, Shape, dims
+from quaver.ops import Pointwise, Rearrangement
+from quaver.passes.fusion import Step
+from quaver.passes.views import Buffer, View
+
+
+def extents(shape: Shape, cuts: Sequence[int]) -> list[Dim]:
+    """The size of each group of axes."""
+    return [dims.product(shape[a:b]) for a, b in pairwise([0, *cuts, len(shape)])]
+
+
+class Strided:
+    """A view as generated code addresses it."""
+
+    def __init__(self, k: Builder, base: Pointer, view: View, cuts: Sequence[int]) -> None:
+        self.k = k
+        self.base = base
+        self.offset = view.offset
+        self.groups = [view.runs(slice(a, b)) for a, b in pairwise([0, *cuts, len(view.shape)])]
+
+    def stride(self, group: int) -> Dim | None:
+        """The distance between neighbours in a group, if it is the same throughout."""
+        runs = self.groups[group]
+        return None if len(runs) > 1 else runs[0][1] if runs else 0
+
+    def address(self, indices: Sequence[Index]) -> Pointer:
+        pointer = self.base + self.k.dim(self.offset)
+        for runs, index in zip(self.groups, indices, strict=True):
+            for position, (size, stride) in reversed(list(enumerate(runs))):
+                if stride != 0:
+                    pointer += (index % self.k.dim(size) if position else index) * self.k.dim(
+                        stride
+                    )
+                if position:
+                    index = index // self.k.dim(size)
+        return pointer
+
+    def _lanes(self, indices: Sequence[Index], lanes: int) -> list[Pointer]:
+        if (stride := self.stride(-1)) is not None:
+            first = self.address(indices)
+            return [first + self.k.dim(stride) * lane for lane in range(lanes)]
+        return [self.address([*indices[:-1], indices[-1] + lane]) for lane in range(lanes)]
+
+    def load(self, indices: Sequence[Index], lanes: int = 1) -> Value:
+        """May return one lane, if all are the same element."""
+        if self.stride(-1) in (0, 1):
+            return self.address(indices).load(lanes if self.stride(-1) == 1 else 1)
+        return self.k.vector([pointer.load() for pointer in self._lanes(indices, lanes)])
+
+    def store(self, indices: Sequence[Index], value: Value) -> None:
+        if self.stride(-1) == 1:
+            self.address(indices).store(value)
+        else:
+            for lane, pointer in enumerate(self._lanes(indices, value.lanes)):
+                pointer.store(value.lane(lane))
+
+
+class Operands:
+    """A step's tensors. `pointer_to` is the device's way of passing a buffer to the kernel."""
+
+    def __init__(
+        self,
+        k: Builder,
+        step: Step,
+        views: Mapping[Node, View],
+        pointer_to: Callable[[Buffer], Pointer],
+    ) -> None:
+        self.k = k
+        self.step = step
+        self.views = views
+        self.pointer_to = pointer_to
+        self._parameters: dict[Node, list[View]] = {}
+
+    def strided(self, view: View, cuts: Sequence[int]) -> Strided:
+        return Strided(self.k, self.pointer_to(view.buffer), view, cuts)
+
+    def constant(self, data: Array) -> Pointer:
+        return self.pointer_to(View.of_constant(data).buffer)
+
+    def reader(self, node: Node, cuts: Sequence[int], shape: Shape | None = None) -> Reader:
+        """Reads an operand, broadcast to `shape`, computing it if it is fused."""
+        return Reader(self, node, cuts, node.shape if shape is None else shape)
+
+    def writer(self, cuts: Sequence[int]) -> Writer:
+        """Takes the anchor's values through the epilogue and stores them."""
+        root = self.step.root
+        return Writer(self.reader(root, cuts), self.strided(self.step.outputs[0], cuts))
+
+    def parameters(self, node: Node) -> list[View]:
+        if node not in self._parameters:
+            arrays = node.op.parameters(node.rank) if isinstance(node.op, Pointwise) else []
+            self._parameters[node] = [View.of_constant(array) for array in arrays]
+        return self._parameters[node]
+
+    def view(self, node: Node) -> View | None:
+        """Where the node is loaded from; None if the step computes it."""
+        if node not in self.step.fused:
+            return self.views[node]
+        if isinstance(node.op, Rearrangement):  # a copy
+            return self.views[node.inputs[0]].after(node.op)
+        return None
+
+    def leaves(self, node: Node) -> list[View]:
+        """All that is loaded to compute the node, up to the anchor."""
+        found: dict[Node, list[View]] = {}
+        pending = [node]
+        while pending:
+            if (node := pending.pop()) not in found and node is not self.step.anchor:
+                view = self.view(node)
+                found[node] = [view] if view else self.parameters(node)
+                pending += [] if view else node.inputs
+        return [view for views in found.values() for view in views]
+
+
+class Reader:
+    def __init__(self, operands: Operands, node: Node, cuts: Sequence[int], shape: Shape) -> None:
+        self.operands = operands
+        self.node = node
+        self.cuts = cuts
+        self.shape = shape
+
+    def load(self, indices: Sequence[Index], lanes: int = 1, anchor: Value | None = None) -> Value:
+        operands, k = self.operands, self.operands.k
+        values: dict[Node | None, Value] = {} if anchor is None else {operands.step.anchor: anchor}
+
+        def loaded(view: View) -> Value:
+            data = view.buffer.data
+            if data is not None and data.size == 1:
+                return k.constant(data.item(), data.dtype)
+            return operands.strided(view.broadcast(self.shape), self.cuts).load(indices, lanes)
+
+        def value(node: Node) -> Value:
+            if node not in values:
+                if view := operands.view(node):
+                    values[node] = loaded(view)
+                else:
+                    assert isinstance(node.op, Pointwise)
+                    given = [*map(value, node.inputs), *map(loaded, operands.parameters(node))]
+                    values[node] = node.op.compute(k, given)
+            return values[node]
+
+        return k.splat(value(self.node), lanes)
+
+
+class Writer:
+    def __init__(self, epilogue: Reader, output: Strided) -> None:
+        self.epilogue = epilogue
+        self.output = output
+
+    def store(self, indices: Sequence[Index], value: Value) -> None:
+        self.output.store(indices, self.epilogue.load(indices, value.lanes, value))

@@ -1,0 +1,79 @@
+"""From a graph of native nodes to a program for one CPU target."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from quaver.codegen import llvm, pages
+from quaver.codegen.cpu import forward, kernel
+from quaver.codegen.cpu.dispatch import generate
+from quaver.codegen.cpu.targets import Target
+from quaver.codegen.program import (
+    Program,
+    StepInfo,
+    conditions_of,
+    copy_constants,
+    lay_out_constants,
+    symbols_of,
+)
+from quaver.ir import Array, Condition, Graph
+from quaver.passes.fusion import fuse
+from quaver.passes.lowering import lower
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A program before LLVM has seen it."""
+
+    sources: list[str]
+    weights: Array
+    symbols: tuple[str, ...]
+    conditions: tuple[tuple[str, Condition], ...]
+    steps: tuple[StepInfo, ...]
+
+
+def generate_program(graph: Graph, target: Target) -> Generated:
+    lowered = lower(graph)
+    fused = fuse(lowered)
+    symbols = (*kernel.HEADER, *symbols_of(graph))
+    names: dict[str, str] = {}  # by source, so that layers of the same shape share one kernel
+    launches, steps = [], []
+    for step in fused.steps:
+        k = kernel.Kernel(target, step, fused.views, symbols)
+        generate(k)
+        name = names.setdefault(str(k.module), f"{kernel.NAME}_{len(names)}")
+        launches.append(
+            forward.Launch(name, list(k.buffers), k.task_count, k.scratch_bytes, k.may_fault)
+        )
+        steps.append(StepInfo.of(step, k.kind))
+    buffers = [buffer for launch in launches for buffer in launch.buffers]
+    offsets, size = lay_out_constants(buffers, kernel.ALIGNMENT)
+    weights = pages.allocate(size)
+    copy_constants(list(offsets.items()), weights)
+    conditions = conditions_of(graph, lowered)
+    clock = 6 if "darwin" in target.triple else 1
+    sources = [source.replace(kernel.NAME, name) for source, name in names.items()]
+    sources.append(forward.Forward(launches, list(conditions), symbols, offsets, clock).source())
+    labelled = tuple((label, condition) for condition, label in conditions.items())
+    return Generated(sources, weights, symbols, labelled, tuple(steps))
+
+
+def machine_for(target: Target) -> Any:
+    features = ",".join(f"+{feature}" for feature in target.features)
+    return llvm.target_machine(target.triple, target.cpu, features)
+
+
+def object_code(sources: Sequence[str], target: Target, exported: Sequence[str]) -> bytes:
+    machine = machine_for(target)
+    return bytes(machine.emit_object(llvm.optimised(sources, machine, exported)))
+
+
+def assembly(sources: Sequence[str], target: Target, exported: Sequence[str]) -> str:
+    machine = machine_for(target)
+    return str(machine.emit_assembly(llvm.optimised(sources, machine, exported)))
+
+
+def compile_program(graph: Graph, target: Target) -> Program:
+    made = generate_program(graph, target)
+    code = object_code(made.sources, target, forward.EXPORTED)
+    return Program(code, made.weights, made.symbols, made.conditions, made.steps)

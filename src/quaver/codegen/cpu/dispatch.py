@@ -1,0 +1,46 @@
+"""Picks the kernel generator for a step."""
+
+from collections.abc import Callable
+
+from quaver import ops
+from quaver.codegen.cpu import elementwise, rows
+from quaver.codegen.cpu.attention import attention
+from quaver.codegen.cpu.depthwise import depthwise, is_depthwise
+from quaver.codegen.cpu.kernel import Kernel
+from quaver.codegen.cpu.matrix import default_blocking, matrix
+from quaver.codegen.cpu.product import Product, choose_arithmetic
+from quaver.codegen.cpu.windows import pool
+from quaver.ir import Op
+
+
+def _product(k: Kernel) -> None:
+    if is_depthwise(k.anchor):
+        depthwise(k)
+        return
+    product = Product.of(k.anchor)
+    arithmetic = choose_arithmetic(product, k.target)
+    matrix(k, product, arithmetic, default_blocking(product, arithmetic.dot))
+
+
+_GENERATORS: dict[type[Op], Callable[[Kernel], None]] = {
+    ops.Attention: attention,
+    ops.Conv: _product,
+    ops.DimTensor: elementwise.dim_tensor,
+    ops.Gather: elementwise.gather,
+    ops.Iota: elementwise.iota,
+    ops.LayerNorm: rows.layer_norm,
+    ops.MatMul: _product,
+    ops.Pool: pool,
+    ops.QuantizeRows: rows.quantize_rows,
+    ops.Reduce: rows.reduce,
+    ops.Softmax: rows.softmax,
+}
+
+
+def generate(k: Kernel) -> None:
+    if k.step.anchor is None:
+        elementwise.pointwise(k)
+    else:
+        k.kind = k.anchor.op.name
+        _GENERATORS[type(k.anchor.op)](k)
+    k.finish()

@@ -1,0 +1,106 @@
+"""A MatMul or Conv seen as a batch of matrix products, and the instruction that suits it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quaver.codegen.cpu import dots
+from quaver.codegen.cpu.targets import Target
+from quaver.ir import Array, Dim, DType, Node, Shape, dims
+from quaver.ir.types import f32, i16, i32, u8
+from quaver.ops import Conv, MatMul
+from quaver.ops.accumulation import largest_safe_group
+from quaver.ops.products import is_narrow
+
+
+@dataclass(frozen=True)
+class Product:
+    """`batches` products of [rows, depth] by [depth, columns]. A Conv's batches are its groups."""
+
+    node: Node
+    op: Conv | MatMul
+    batch_shape: Shape
+    rows: Dim
+    depth: Dim
+    columns: Dim
+    weights: Array | None  # [batches, depth, columns], if the right operand is constant
+
+    @property
+    def batches(self) -> Dim:
+        return dims.product(self.batch_shape)
+
+    @staticmethod
+    def of(node: Node) -> "Product":
+        op, (left, right) = node.op, node.inputs
+        weights = right.value
+        if isinstance(op, Conv):
+            depth, columns = dims.product(right.shape[1:]), right.shape[0] // op.groups
+            if weights is not None:
+                weights = weights.reshape(op.groups, len(weights) // op.groups, -1).swapaxes(1, 2)
+            rows = dims.product(node.shape[:-1])
+            return Product(node, op, (op.groups,), rows, depth, columns, weights)
+        assert isinstance(op, MatMul)
+        depth, columns = right.shape[-2:]
+        if dims.product(right.shape[:-2]) == 1:  # one right matrix: every other axis is rows
+            weights = None if weights is None else weights.reshape(1, *weights.shape[-2:])
+            return Product(node, op, (), dims.product(node.shape[:-1]), depth, columns, weights)
+        if weights is not None and right.shape[:-2] == node.shape[:-2]:
+            weights = weights.reshape(-1, *weights.shape[-2:])
+        else:
+            weights = None
+        return Product(node, op, node.shape[:-2], left.shape[-2], depth, columns, weights)
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How a product is computed: `dot` on `left - left_shift` and `right - right_zero`.
+
+    Whatever remains of the left zero point is multiplied by the weights' column sums beforehand.
+    """
+
+    dot: dots.Dot
+    left_shift: int = 0
+
+
+def _span(dtype: DType, zero: int) -> tuple[int, int]:
+    return int(np.iinfo(dtype).min) - zero, int(np.iinfo(dtype).max) - zero
+
+
+def _fits(span: tuple[int, int], dtype: DType) -> bool:
+    return bool(np.iinfo(dtype).min <= span[0] and span[1] <= np.iinfo(dtype).max)
+
+
+def choose_arithmetic(product: Product, target: Target) -> Arithmetic:
+    """The fastest instruction that is exact for every possible input."""
+    op, (left, right) = product.op, product.node.inputs
+    if left.dtype == f32:
+        return Arithmetic(target.float_dot)
+    plain = dots.plain(product.node.dtype, target.vector_bytes, [(4, 2), (8, 1)])
+    if not is_narrow(left.dtype):
+        return Arithmetic(plain)
+    weights = product.weights
+    span = _span(right.dtype, op.right_zero)
+    if weights is not None:
+        span = int(weights.min()) - op.right_zero, int(weights.max()) - op.right_zero
+    proved = None
+    for dot in target.integer_dots:
+        shift = op.left_zero
+        if not _fits(_span(left.dtype, shift), dot.left) and weights is not None:
+            shift = int(np.iinfo(left.dtype).min) - int(np.iinfo(dot.left).min)
+        if not (_fits(_span(left.dtype, shift), dot.left) and _fits(span, dot.right)):
+            continue
+        if dot.group and proved is None and weights is not None:
+            assert dot.left == u8
+            rows = centred(product, dot.right).swapaxes(1, 2).reshape(-1, weights.shape[1])
+            proved = largest_safe_group(rows, dot.group)
+        if dot.group <= (proved or 0):
+            return Arithmetic(dot, shift)
+    return Arithmetic(plain, op.left_zero)
+
+
+def centred(product: Product, dtype: DType) -> Array:
+    """The constant weights less their zero point."""
+    weights, zero = product.weights, product.op.right_zero
+    assert weights is not None
+    wide = i16 if weights.itemsize == 1 and abs(zero) < 256 else i32
+    return (weights.astype(wide) - zero if zero else weights).astype(dtype, copy=False)

@@ -1,0 +1,27 @@
+"""What the kernel generators need to know about a CPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from quaver.codegen.cpu.dots import Dot
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    triple: str
+    cpu: str  # LLVM's name, which sets the scheduling model
+    features: Sequence[str]  # LLVM's names; a host needs all of them
+    vector_bytes: int
+    registers: int
+    float_dot: Dot
+    integer_dots: Sequence[Dot]  # fastest first; the first that is exact for the operands is used
+
+    @property
+    def lanes(self) -> int:
+        """32-bit elements in a vector."""
+        return self.vector_bytes // 4
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")

@@ -1,0 +1,71 @@
+"""A compiled graph, as plain data that can be cached or exported."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quaver.ir import Array, Condition, Dim, Graph, dims
+from quaver.ops.products import multiply_adds
+from quaver.passes.fusion import Step
+from quaver.passes.partition import mentioned_symbols
+from quaver.passes.views import Buffer
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    """What the profile and error messages say about a kernel launch."""
+
+    kind: str
+    sources: tuple[str, ...]
+    multiply_adds: Dim
+
+    @staticmethod
+    def of(step: Step, kind: str) -> "StepInfo":
+        return StepInfo(kind, step.sources, multiply_adds(step.anchor) if step.anchor else 0)
+
+    @property
+    def label(self) -> str:
+        return self.sources[0] if self.sources else self.kind
+
+
+@dataclass(frozen=True)
+class Program:
+    code: bytes  # a relocatable object file
+    weights: Array  # bytes: every constant, packed as its kernel wants it
+    symbols: tuple[str, ...]  # the meaning of each entry of the array of sizes
+    conditions: tuple[tuple[str, Condition], ...]  # each with the node that needs it
+    steps: tuple[StepInfo, ...]
+
+
+def symbols_of(graph: Graph) -> list[str]:
+    symbols = [symbol for node in graph.nodes for symbol in mentioned_symbols(node)]
+    for condition in conditions_of(graph):
+        symbols += dims.symbols_in([condition.left, condition.right])
+    return list(dict.fromkeys(symbol.name for symbol in symbols))
+
+
+def conditions_of(*graphs: Graph) -> dict[Condition, str]:
+    found: dict[Condition, str] = {}
+    for node in (node for graph in graphs for node in graph.nodes):
+        for condition in node.conditions:
+            found.setdefault(condition, node.label)
+    return found
+
+
+def lay_out_constants(buffers: Iterable[Buffer], alignment: int) -> tuple[dict[Buffer, int], int]:
+    """An offset for each constant buffer, and the total size."""
+    offsets: dict[Buffer, int] = {}
+    end = 0
+    for buffer in buffers:
+        if buffer.data is not None and buffer not in offsets:
+            offsets[buffer] = end
+            end += -(-buffer.data.nbytes // alignment) * alignment
+    return offsets, end
+
+
+def copy_constants(offsets: Sequence[tuple[Buffer, int]], to: Array) -> None:
+    for buffer, offset in offsets:
+        assert buffer.data is not None
+        place = to[offset : offset + buffer.data.nbytes].view(buffer.data.dtype)
+        np.copyto(place.reshape(buffer.data.shape), buffer.data)

@@ -1,0 +1,73 @@
+"""Cuts a graph into stages that are wholly native or wholly on the host."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from quaver.ir import Graph, Input, Node, Record, Result, TensorType, dims
+
+
+@dataclass(frozen=True)
+class Stage:
+    native: bool
+    nodes: list[Node]
+    inputs: list[Node]  # from earlier stages, or the graph's inputs
+    outputs: list[Node]  # wanted by later stages, or the graph's outputs
+
+    def detached(self) -> "Stage":
+        """The same stage, reading placeholders in place of earlier stages' nodes."""
+        mapped = {x: Input(str(number), x.type)() for number, x in enumerate(self.inputs)}
+        for node in self.nodes:
+            operands = tuple(mapped.get(x, x) for x in node.inputs)
+            mapped[node] = Node(node.op, operands, node.types, node.conditions, node.sources)
+        parts = ([mapped[x] for x in nodes] for nodes in (self.nodes, self.inputs, self.outputs))
+        return Stage(self.native, *parts)
+
+    def as_graph(self) -> Graph:
+        stage = self.detached()
+        return Graph.of(stage.inputs, {str(number): x for number, x in enumerate(stage.outputs)})
+
+
+def mentioned_symbols(value: Any) -> list[dims.Symbol]:
+    """The symbols in a node's types and attributes, outside its subgraphs."""
+    match value:
+        case dims.Expr():
+            return dims.symbols_in([value])
+        case Node():
+            return mentioned_symbols((value.types, value.op))
+        case TensorType():
+            return dims.symbols_in(value.shape)
+        case Record():
+            return mentioned_symbols(tuple(value.attributes().values()))
+        case tuple():
+            return [symbol for item in value for symbol in mentioned_symbols(item)]
+    return []
+
+
+def partition(graph: Graph, is_native: Callable[[Node], bool]) -> list[Stage]:
+    """As few stages as the dependencies allow. Even levels are native and odd ones are not."""
+    level: dict[Node, int] = {}
+    defined_at: dict[dims.Symbol, int] = {}
+    for node in graph.nodes:
+        symbols = mentioned_symbols(node)
+        if isinstance(node.op, Result):
+            level[node] = level[node.inputs[0]]
+        elif not isinstance(node.op, Input) and node.value is None:
+            after = [level.get(x, 0) for x in node.inputs] + [defined_at.get(s, 0) for s in symbols]
+            earliest = max(after, default=0)
+            level[node] = earliest + (earliest % 2 == is_native(node))
+        for symbol in symbols:
+            defined_at.setdefault(symbol, level.get(node, 0))
+    by_level: dict[int, list[Node]] = {}
+    for node, number in level.items():
+        by_level.setdefault(number, []).append(node)
+    results = set(graph.outputs.values())
+    stages = []
+    for number, nodes in sorted(by_level.items()):
+        read = dict.fromkeys(x for node in nodes for x in node.inputs)
+        inputs = [x for x in read if level.get(x) != number and x.value is None]
+        outputs = [
+            x for x in nodes if x in results or any(level[u] != number for u in graph.users[x])
+        ]
+        stages.append(Stage(number % 2 == 0, nodes, inputs, outputs))
+    return stages

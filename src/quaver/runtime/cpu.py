@@ -1,0 +1,144 @@
+"""Runs compiled programs on this machine's CPU."""
+
+from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quaver.codegen import pages
+from quaver.codegen.cpu import forward, support
+from quaver.codegen.cpu.compiler import compile_program
+from quaver.codegen.cpu.kernel import HEADER
+from quaver.codegen.cpu.targets import Target
+from quaver.codegen.program import Program
+from quaver.errors import InputError, QuaverError
+from quaver.ir import Array, Graph, Node, Sizes, dims, feeds, serial
+from quaver.ops.movement import index_error
+from quaver.runtime import cache
+from quaver.runtime.device import KernelTime
+from quaver.runtime.loader import Library
+from quaver.runtime.threads import Team, team_library
+
+_REMEMBERED_SHAPES = 256
+
+
+class Arena:
+    """Memory for intermediate tensors. It grows on demand and shrinks after an outsized call."""
+
+    ALWAYS_KEPT = 16 << 20
+    NEVER_KEPT = 256 << 20
+    PATIENCE = 32  # calls in a row that need under a quarter of it
+
+    def __init__(self) -> None:
+        self._replace(0)
+
+    def _replace(self, size: int) -> None:
+        self._memory = pages.allocate(size)
+        self._address: int = self._memory.ctypes.data
+        self.size = size
+        self._modest_calls = 0
+
+    def reserve(self, size: int) -> int:
+        oversized = self.size > max(4 * size, self.ALWAYS_KEPT)
+        self._modest_calls = self._modest_calls + 1 if oversized else 0
+        if size > self.size or self._modest_calls > self.PATIENCE:
+            self._replace(size)
+        return self._address
+
+    def release(self) -> None:
+        if self.size > self.NEVER_KEPT:
+            self._replace(0)
+
+
+class Cpu:
+    """One engine's threads and arena, which its stages share."""
+
+    def __init__(self, target: Target, threads: int, use_cache: bool) -> None:
+        self.target = target
+        self.name = f"cpu:{target.name}"
+        self.threads = threads
+        self.use_cache = use_cache
+        self.team = Team(threads)
+        self.arena = Arena()
+
+    def is_native(self, node: Node) -> bool:
+        return support.is_native(node)
+
+    def load(self, graph: Graph) -> "CpuExecutable":
+        target = self.target
+        if not self.use_cache:
+            return CpuExecutable(self, graph, compile_program(graph, target))
+        key = f"{target.name} {target.triple} {target.features} {serial.digest(graph)}"
+        return CpuExecutable(self, graph, cache.cached(key, lambda: compile_program(graph, target)))
+
+
+@dataclass(frozen=True)
+class _Sized:
+    """All that follows from one set of sizes."""
+
+    sizes: Any  # a C array
+    arena_bytes: int
+    shapes: list[tuple[int, ...]]
+
+
+class CpuExecutable:
+    def __init__(self, device: Cpu, graph: Graph, program: Program) -> None:
+        self.device = device
+        self.program = program
+        self.output_types = [node.type for node in graph.outputs.values()]
+        imported = ("quaver_parallel", "quaver_next_task")
+        addresses = {name: team_library().address(name) for name in imported}
+        library = self._library = Library(program.code, forward.EXPORTED, addresses)
+        self._check = library.function("quaver_check", c_int64, c_void_p)
+        self._arena_bytes = library.function("quaver_arena_bytes", c_int64, c_void_p)
+        self._forward = library.function("quaver_forward", c_int64, *[c_void_p] * 6)
+        self._weights = program.weights.ctypes.data
+        self._tensors = (c_void_p * (len(graph.inputs) + len(graph.outputs)))()
+        self._symbols = program.symbols[len(HEADER) :]
+        self._sized: dict[tuple[int, ...], _Sized] = {}
+
+    def _prepare(self, key: tuple[int, ...], sizes: Sizes) -> _Sized:
+        header = [self.device.threads] + [0] * (len(HEADER) - 1)
+        array = (c_int64 * len(self.program.symbols))(*header, *key)
+        if unmet := self._check(array):
+            label, condition = self.program.conditions[unmet - 1]
+            raise feeds.unmet(label, condition, sizes)
+        shapes = [dims.evaluate_shape(output.shape, sizes) for output in self.output_types]
+        if len(self._sized) >= _REMEMBERED_SHAPES:
+            self._sized.clear()
+        self._sized[key] = _Sized(array, self._arena_bytes(array), shapes)
+        return self._sized[key]
+
+    def run(
+        self,
+        inputs: Sequence[Array],
+        sizes: Sizes,
+        outputs: Sequence[Array | None],
+        profile: list[KernelTime] | None,
+    ) -> list[Array]:
+        key = tuple([sizes[name] for name in self._symbols])
+        sized = self._sized.get(key) or self._prepare(key, sizes)
+        try:
+            results = [
+                given if given is not None and given.shape == shape else np.empty(shape, x.dtype)
+                for given, shape, x in zip(outputs, sized.shapes, self.output_types)
+            ]
+        except MemoryError as error:
+            raise QuaverError(f"{error}; try smaller inputs") from None
+        self._tensors[:] = [array.ctypes.data for array in (*inputs, *results)]
+        steps = self.program.steps
+        clock = None if profile is None else (c_int64 * (2 * len(steps) + 2))()
+        team, arena = self.device.team.handle, self.device.arena.reserve(sized.arena_bytes)
+        fault = self._forward(team, sized.sizes, self._tensors, self._weights, arena, clock)
+        self.device.arena.release()
+        if fault:
+            index, size = (sized.sizes[HEADER.index(f"#fault {x}")] for x in ("index", "size"))
+            raise InputError(f"{steps[fault - 1].label}: {index_error(index, size)}")
+        if profile is not None:
+            times = np.diff(np.array(clock).reshape(-1, 2), axis=0) @ [1, 1e-9]
+            for step, seconds in zip(steps, times.tolist()):
+                work = dims.evaluate(step.multiply_adds, sizes)
+                profile.append(KernelTime(step.label, step.kind, step.sources, seconds, work))
+        return results

@@ -1,0 +1,157 @@
+"""A compiled model."""
+
+import os
+import statistics
+import threading
+import time
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quaver.codegen.cpu.targets import host_target
+from quaver.errors import InputError, QuaverError
+from quaver.ir import Array, Feed, Graph, TensorType, dims, feeds
+from quaver.passes.integer import to_integer
+from quaver.runtime.cpu import Cpu
+from quaver.runtime.device import Device, KernelTime
+from quaver.runtime.stages import load_graph
+from quaver.runtime.threads import available_cores
+
+__all__ = ["Engine", "KernelTime", "Timing", "compile"]
+
+_MOST_THREADS = 1024
+_REMEMBERED_SHAPES = 256
+
+
+def compile(
+    graph: Graph, target: str = "cpu", threads: int | None = None, *, cache: bool = True
+) -> "Engine":
+    """Generates the kernels for a float or quantized graph.
+
+    `threads` defaults to the cores that this process may use. `cache=False` neither reads nor
+    writes the code cache.
+    """
+    if not isinstance(graph, Graph):
+        raise QuaverError(f"compile takes a graph, not {type(graph).__name__}; use quaver.load")
+    threads = available_cores() if threads is None else threads
+    if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
+        raise QuaverError(f"threads must be between 1 and {_MOST_THREADS}, not {threads!r}")
+    return Engine(to_integer(graph), Cpu(host_target(target), threads, cache))
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds for one call."""
+
+    mean: float
+    median: float
+    min: float
+    max: float
+    std: float
+    results: tuple[float, ...]
+
+
+class Engine:
+    """Runs a model at any input sizes. Calls from several threads take turns."""
+
+    def __init__(self, graph: Graph, device: Device) -> None:
+        self.inputs: dict[str, TensorType] = {k: node.type for k, node in graph.inputs.items()}
+        self.outputs: dict[str, TensorType] = {k: node.type for k, node in graph.outputs.items()}
+        self.metadata: dict[str, Any] = dict(graph.metadata)
+        self.target = device.name
+        self.threads = device.threads
+        self._executable = load_graph(graph, device)
+        self._sizes: dict[tuple[tuple[int, ...], ...], dict[str, int]] = {}
+        self._no_buffers = [None] * len(self.outputs)
+        self._lock = threading.Lock()
+        _engines.add(self)
+
+    def run(self, feed: Feed, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
+        """The outputs by name, in the model's order. Those named in `out` are written there."""
+        return self._run(feed, out, None)
+
+    def profile(self, feed: Feed) -> list[KernelTime]:
+        """Runs once, and times each kernel."""
+        times: list[KernelTime] = []
+        self._run(feed, None, times)
+        return times
+
+    def benchmark(self, feed: Feed, repeat: int = 20, warmup: int = 3) -> Timing:
+        if repeat < 1 or warmup < 0:
+            raise QuaverError("repeat must be at least 1, and warmup at least 0")
+        times = []
+        for _ in range(warmup + repeat):
+            started = time.perf_counter()
+            self.run(feed)
+            times.append(time.perf_counter() - started)
+        kept = tuple(times[warmup:])
+        mean, median = statistics.fmean(kept), statistics.median(kept)
+        return Timing(mean, median, min(kept), max(kept), statistics.pstdev(kept), kept)
+
+    def _run(
+        self, feed: Feed, out: Mapping[str, Array] | None, profile: list[KernelTime] | None
+    ) -> dict[str, Array]:
+        arrays = feeds.gather_inputs(self.inputs, feed)
+        shapes = tuple([array.shape for array in arrays])
+        if (sizes := self._sizes.get(shapes)) is None:
+            if len(self._sizes) >= _REMEMBERED_SHAPES:
+                self._sizes.clear()
+            sizes = self._sizes[shapes] = feeds.bind_sizes(self.inputs, arrays)
+        buffers = self._check_buffers(out, arrays, sizes) if out else self._no_buffers
+        with self._lock:
+            results = dict(zip(self.outputs, self._executable.run(arrays, sizes, buffers, profile)))
+        for name, buffer in (out or {}).items():
+            if results[name] is not buffer:
+                _check_shape(name, buffer, results[name].shape)
+                np.copyto(buffer, results[name])
+                results[name] = buffer
+        return results
+
+    def _check_buffers(
+        self, out: Mapping[str, Array], inputs: list[Array], sizes: dict[str, int]
+    ) -> list[Array | None]:
+        taken = list(inputs)
+        for name, buffer in out.items():
+            if name not in self.outputs:
+                raise InputError(f"{name!r} is not an output; there are {', '.join(self.outputs)}")
+            declared = self.outputs[name]
+            if not isinstance(buffer, np.ndarray) or buffer.dtype != declared.dtype:
+                raise InputError(f"the buffer for {name!r} must be an array of {declared.dtype}")
+            if not buffer.flags.carray:
+                raise InputError(f"the buffer for {name!r} must be writable and C-contiguous")
+            if any(np.may_share_memory(buffer, other) for other in taken):
+                raise InputError(f"the buffer for {name!r} overlaps an input or another buffer")
+            if all(symbol.name in sizes for symbol in dims.symbols_in(declared.shape)):
+                _check_shape(name, buffer, dims.evaluate_shape(declared.shape, sizes))
+            taken.append(buffer)
+        return [out.get(name) for name in self.outputs]
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{name}: {declared}" for name, declared in ends.items())
+            for ends in (self.inputs, self.outputs)
+        )
+        return f"<Engine ({inputs}) -> ({outputs}) on {self.target}, {self.threads} threads>"
+
+
+def _check_shape(name: str, buffer: Array, shape: tuple[int, ...]) -> None:
+    if buffer.shape != shape:
+        raise InputError(
+            f"the buffer for {name!r} has shape {list(buffer.shape)}, not {list(shape)}"
+        )
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+def _unlock_after_fork() -> None:
+    """A thread that held a lock in the parent does not exist in the child."""
+    for engine in _engines:
+        engine._lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_after_fork)

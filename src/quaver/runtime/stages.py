@@ -1,0 +1,100 @@
+"""Runs a graph as native stages, with host operators and control flow between them."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from quaver.ir import Array, Graph, Node, Result, Sizes, dims
+from quaver.ops.interpreter import evaluate_node
+from quaver.ops.products import multiply_adds
+from quaver.passes.partition import Stage, partition
+from quaver.runtime.device import Device, Executable, KernelTime
+
+Profile = list[KernelTime] | None
+
+
+def load_graph(graph: Graph, device: Device) -> Executable:
+    stages = partition(graph, device.is_native)
+    computed = all(node.inputs for node in graph.outputs.values())
+    if len(stages) == 1 and stages[0].native and computed:
+        return device.load(Graph(graph.inputs, graph.outputs))
+    return _Staged(graph, stages, device)
+
+
+class _Native:
+    def __init__(self, stage: Stage, device: Device) -> None:
+        self.executable = device.load(stage.as_graph())
+        self.outputs = [None] * len(stage.outputs)
+
+    def run(self, inputs: list[Array], sizes: dict[str, int], profile: Profile) -> list[Array]:
+        inputs = [np.require(x, requirements=["C", "A"]) for x in inputs]
+        return self.executable.run(inputs, sizes, self.outputs, profile)
+
+
+class _Host:
+    def __init__(self, stage: Stage, device: Device) -> None:
+        self.stage = stage.detached()
+        self.bodies = {
+            body: load_graph(body, device)
+            for node in stage.nodes
+            for body in node.op.attributes().values()
+            if isinstance(body, Graph)
+        }
+
+    def _run_body(self, body: Graph, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
+        inputs = [np.require(x, requirements=["C", "A"]) for x in arrays]
+        return self.bodies[body].run(inputs, sizes, [None] * len(body.outputs), None)
+
+    def run(self, inputs: list[Array], sizes: dict[str, int], profile: Profile) -> list[Array]:
+        values: dict[Node, tuple[Array, ...]] = {x: (a,) for x, a in zip(self.stage.inputs, inputs)}
+        for node in self.stage.nodes:
+            if isinstance(node.op, Result):
+                values[node] = (values[node.inputs[0]][node.op.index],)
+                continue
+            started = time.perf_counter()
+            operands = [values[x][0] if x.value is None else x.value for x in node.inputs]
+            values[node] = evaluate_node(node, operands, sizes)
+            if profile is not None:
+                seconds, work = time.perf_counter() - started, multiply_adds(node)
+                work = dims.evaluate(work, sizes)
+                profile.append(
+                    KernelTime(node.label, node.op.name, node.sources, seconds, work, False)
+                )
+        return [values[node][0] for node in self.stage.outputs]
+
+
+class _Staged:
+    """Values are known by number, so that the graph and its weights need not be kept."""
+
+    def __init__(self, graph: Graph, stages: Sequence[Stage], device: Device) -> None:
+        number = {node: index for index, node in enumerate(graph.nodes)}
+        self.inputs = [number[node] for node in graph.inputs.values()]
+        self.outputs = [number[node] for node in graph.outputs.values()]
+        self.constants = {number[x]: x.value for x in graph.outputs.values() if x.value is not None}
+        self.stages = [
+            (
+                _Native(stage, device) if stage.native else _Host(stage, device),
+                [number[node] for node in stage.inputs],
+                [number[node] for node in stage.outputs],
+            )
+            for stage in stages
+        ]
+        self.last_reader = {x: at for at, (_, read, _) in enumerate(self.stages) for x in read}
+        self.last_reader.update(dict.fromkeys(self.outputs, len(stages)))
+
+    def run(
+        self,
+        inputs: Sequence[Array],
+        sizes: Sizes,
+        outputs: Sequence[Array | None],
+        profile: Profile,
+    ) -> list[Array]:
+        values = {**self.constants, **dict(zip(self.inputs, inputs))}
+        sizes = dict(sizes)
+        for at, (stage, read, written) in enumerate(self.stages):
+            values.update(zip(written, stage.run([values[x] for x in read], sizes, profile)))
+            for finished in (x for x in read if self.last_reader[x] == at):
+                del values[finished]
+        # A host operator may return a view of an input or a weight.
+        return [np.array(values[x], order="C") for x in self.outputs]
