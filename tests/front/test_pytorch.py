@@ -83,6 +83,11 @@ def test_a_text_model_keeps_its_head_and_labels(tmp_path, classifier):
     assert_same(graph, feed, classifier(**feed).logits)
 
 
+def test_a_sentence_encoder_is_the_bare_model_whatever_its_config_names(tmp_path, classifier):
+    (tmp_path / "modules.json").write_text('[{"type": "sentence_transformers.models.Pooling"}]')
+    assert list(quaver.load(tmp_path).outputs) == ["last_hidden_state"]
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

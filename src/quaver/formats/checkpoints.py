@@ -19,8 +19,11 @@ def read_pretrained(folder: Path) -> Graph:
     settings = read_json(folder / "config.json")
     _refuse_unsupported(folder, settings)
     require("torch", "transformers", purpose=f"{folder} has no ONNX file, so loading it")
+    # sentence-transformers pools the bare encoder's tokens, whichever class the config names.
+    modules = folder / "modules.json"
+    is_pooled = modules.exists() and b"Pooling" in modules.read_bytes()
     with _quiet():
-        model = _model(folder, settings)
+        model = _model(folder, None if is_pooled else settings.get("architectures"))
         if model.main_input_name == "pixel_values":
             example, free = _pictures(folder, model.config), ["batch", None, None, None]
         elif model.main_input_name == "input_ids":
@@ -31,8 +34,7 @@ def read_pretrained(folder: Path) -> Graph:
                 "pass it to `quaver.from_torch` with an example"
             )
         graph = from_torch(model, example, dict.fromkeys(example, free))
-    if getattr(model, "pooler", None) is not None and (folder / "modules.json").exists():
-        # sentence-transformers pools the tokens itself, and never trains this head.
+    if is_pooled:
         kept = {name: node for name, node in graph.outputs.items() if name != "pooler_output"}
         return graph.with_outputs(kept)
     return graph
@@ -43,6 +45,11 @@ def _refuse_unsupported(folder: Path, settings: dict[str, Any]) -> None:
         raise ModelError(
             f"{folder / 'config.json'} has no model_type, so it is not a transformers model; "
             "build the model with its own library and pass it to `quaver.from_torch`"
+        )
+    if settings.get("is_encoder_decoder") and "Generation" in str(settings.get("architectures")):
+        raise ModelError(
+            f"the model in {folder} generates text step by step; "
+            "pass its encoder or decoder to `quaver.from_torch`"
         )
     if "quantization_config" in settings:
         raise ModelError(f"the weights in {folder} are already compressed; use the float model")
@@ -69,7 +76,7 @@ def _quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _model(folder: Path, settings: dict[str, Any]) -> Any:
+def _model(folder: Path, architectures: Any) -> Any:
     import transformers
 
     local = {"local_files_only": True, "trust_remote_code": False}
@@ -78,10 +85,11 @@ def _model(folder: Path, settings: dict[str, Any]) -> Any:
         config.use_cache, config.return_dict = False, True
         config.output_hidden_states = config.output_attentions = False
         kind = transformers.AutoModel
-        if names := settings.get("architectures"):
-            kind = getattr(transformers, names[0], None)
+        if architectures:
+            name = architectures[0]
+            kind = getattr(transformers, name, None)
             if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-                raise ValueError(f"transformers has no {names[0]}, and its own code is never run")
+                raise ValueError(f"transformers has no {name}, and its own code is never run")
         model, report = kind.from_pretrained(
             folder,
             config=config,
