@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper
-from support import onnx_model, oracle
+from support import decibels, onnx_model, oracle
 
 import quaver
 from quaver.errors import ModelError
+from quaver.ops import Conv
 
 
 def normal(*shape):
@@ -238,3 +239,11 @@ def test_a_long_chain_needs_no_recursion(net):
     for _ in range(2000):
         x = net.layer("abs", x)
     assert run(net.write(), np.float32([-2])) == 2
+
+
+def test_an_import_quantizes_and_compiles(net):
+    graph, x = quaver.load(small_network(net).write()), normal(32, 4, 12, 12)
+    int8 = quaver.quantize(graph, [{"data": x}])
+    assert any(isinstance(node.op, Conv) and node.dtype == np.int32 for node in int8.nodes)
+    (actual,) = quaver.compile(int8, threads=1).run({"data": x}).values()
+    assert decibels(quaver.interpret(graph, {"data": x}).popitem()[1], actual) > 20

@@ -1,5 +1,6 @@
 """Reading and writing models."""
 
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import TypeAlias
 
 from quaver.data.pretrained import describe
 from quaver.errors import ModelError, QuaverError
-from quaver.formats import qvr
+from quaver.formats import conversions, qvr
 from quaver.formats.sources import Source, locate
 from quaver.ir import Graph
 from quaver.passes.pinning import pin_shapes
@@ -20,32 +21,54 @@ def load(source: str | os.PathLike[str], shapes: Shapes | None = None) -> Graph:
 
     `shapes` pins inputs by name: an int fixes a size, a string names it and None leaves it be.
     """
+    if not isinstance(source, str | os.PathLike):
+        raise ModelError(f"`load` takes a path or a hub name, not {type(source).__name__}")
     try:
         found = locate(os.fspath(source))
         metadata = describe(found.described_in) if found.described_in else {}
-        return _converted(found, shapes).with_metadata(**metadata)
+        return _read(found, _plain(shapes or {})).with_metadata(**metadata)
     except OSError as error:
-        raise ModelError(f"cannot read {error.filename or source}: {error.strerror}") from error
+        cause = error.strerror or error
+        raise ModelError(f"cannot read {error.filename or source}: {cause}") from error
 
 
-def _converted(source: Source, shapes: Shapes | None) -> Graph:
-    # Each reader is imported when needed, as onnx and torch are slow to import.
-    match source.kind:
-        case "onnx":
-            from quaver.formats.onnx import read_onnx
+def _plain(shapes: Shapes) -> Shapes:
+    """One spelling for equal shapes, since they are part of the cache's key."""
+    try:
+        return {
+            name: [x if x is None or isinstance(x, str) else operator.index(x) for x in shape]
+            for name, shape in sorted(shapes.items())
+        }
+    except (TypeError, AttributeError):
+        raise ModelError(
+            f'`shapes` must be like {{"input": [1, "length", None]}}, not {shapes!r}'
+        ) from None
 
-            return read_onnx(source.files[0], shapes)
-        case "mxnet":
-            from quaver.formats.mxnet import read_mxnet
 
-            return read_mxnet(source.files[0], source.files[1], shapes)
-        case "transformers":
-            from quaver.formats.checkpoints import read_pretrained
-
-            graph = read_pretrained(source.files[0].parent)
-        case "qvr":
-            graph = qvr.read(source.files[0])
+def _read(source: Source, shapes: Shapes) -> Graph:
+    if source.kind == "qvr":
+        graph = qvr.read(source.files[0])
+    elif source.kind == "transformers":  # exported once with free sizes, which is the slow part
+        graph = conversions.cached(source.files, source.kind, lambda: _converted(source, {}))
+    else:
+        settings = (source.kind, shapes)
+        return conversions.cached(source.files, settings, lambda: _converted(source, shapes))
     return pin_shapes(graph, shapes) if shapes else graph
+
+
+def _converted(source: Source, shapes: Shapes) -> Graph:
+    # Each reader is imported when needed, as onnx and torch are slow to import.
+    if source.kind == "onnx":
+        from quaver.formats.onnx import read_onnx
+
+        return read_onnx(source.files[0], shapes)
+    if source.kind == "mxnet":
+        from quaver.formats.mxnet import read_mxnet
+
+        return read_mxnet(source.files[0], source.files[1], shapes)
+    from quaver.formats.checkpoints import read_pretrained
+
+    return read_pretrained(source.files[0].parent)
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:

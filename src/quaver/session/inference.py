@@ -1,0 +1,194 @@
+"""`InferenceSession`: loads and compiles a model, and runs it as ONNX Runtime's class does."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from quaver import formats
+from quaver.errors import InputError, ModelError, QuaverError
+from quaver.formats.sources import locate
+from quaver.ir import Array, Graph, dims, feeds
+from quaver.runtime.engine import Engine, compile
+from quaver.session import signature
+from quaver.session.options import CPU, SessionOptions, warn_of_missing
+from quaver.session.signature import ModelMetadata, NodeArg, Signature
+
+if TYPE_CHECKING:
+    import onnx
+
+FixedShapes = tuple[tuple[str, tuple[int, ...]], ...]
+
+_KEPT_ENGINES = 8  # for models that must be compiled again for each size
+
+
+class InferenceSession:
+    """Takes whatever `quaver.load` takes, or the bytes of an ONNX or `.qvr` file.
+
+    One engine normally serves all sizes. ONNX Runtime also runs models that declare too little
+    for that, or whose named sizes are not truly equal; those are compiled for the sizes they get.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **ignored: Any,
+    ) -> None:
+        warn_of_missing(providers)
+        self._options = sess_options or SessionOptions()
+        self._threads = max(self._options.intra_op_num_threads, 0) or None
+        self._model = _Model(path_or_bytes)
+        self._specialised = functools.lru_cache(_KEPT_ENGINES)(
+            functools.partial(_compile_for, self._model, self._threads)
+        )
+        self._engine: Engine | None = None
+        try:
+            graph = self._model.load(None)
+        except ModelError as error:
+            if not self._model.is_onnx or "`shapes`" not in str(error):
+                raise
+        else:
+            self._conditions = {condition for node in graph.nodes for condition in node.conditions}
+            self._engine = compile(graph, threads=self._threads)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Array]:
+        """The named outputs in that order, or else all of them in the model's."""
+        results = self._results(input_feed)
+        if unknown := [name for name in output_names or () if name not in results]:
+            raise InputError(f"{unknown[0]!r} is not an output; there are {', '.join(results)}")
+        return [results[name] for name in output_names or results]
+
+    def _results(self, feed: Mapping[str, Any]) -> Mapping[str, Array]:
+        if self._engine is None:
+            return self._specialised(self._shapes_of(feed)).run(feed)
+        try:
+            return self._engine.run(feed)
+        except InputError as error:
+            if not self._model.is_onnx or self._sizes_fit(self._engine, feed):
+                raise
+            try:
+                engine = self._specialised(self._shapes_of(feed))
+            except QuaverError:
+                raise error from None
+        return engine.run(feed)
+
+    def _sizes_fit(self, engine: Engine, feed: Mapping[str, Any]) -> bool:
+        arrays = feeds.gather_inputs(engine.inputs, feed)
+        try:
+            sizes = feeds.bind_sizes(engine.inputs, arrays)
+        except InputError:
+            return False
+        return all(
+            condition.holds(sizes)
+            for condition in self._conditions
+            if all(x.name in sizes for x in dims.symbols_in([condition.left, condition.right]))
+        )
+
+    def _shapes_of(self, feed: Mapping[str, Any]) -> FixedShapes:
+        shapes = []
+        for declared in self.get_inputs():
+            if declared.name not in feed:
+                raise InputError(f"the input {declared.name!r} is missing")
+            shape = np.shape(feed[declared.name])
+            if declared.shape and (
+                len(shape) != len(declared.shape)
+                or any(isinstance(a, int) and a != b for a, b in zip(declared.shape, shape))
+            ):
+                raise InputError(
+                    f"input {declared.name!r} has shape {list(shape)}, "
+                    f"but the model takes {declared.shape}"
+                )
+            shapes.append((declared.name, shape))
+        return tuple(shapes)
+
+    @functools.cached_property
+    def _signature(self) -> Signature:
+        engine = self._engine
+        if engine is None or self._model.is_onnx:
+            return signature.of_onnx(self._model.proto(), engine.outputs if engine else {})
+        return signature.of_engine(engine.inputs, engine.outputs, engine.metadata)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(self._signature.inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(self._signature.outputs)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._signature.metadata
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return []  # weights are packed when the model is compiled
+
+    def get_session_options(self) -> Any:
+        return self._options
+
+    def get_providers(self) -> list[str]:
+        return [CPU]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {CPU: {}}
+
+    def set_providers(
+        self, providers: Sequence[Any] | None = None, provider_options: Any = None
+    ) -> None:
+        warn_of_missing(providers)
+
+    def disable_fallback(self) -> None:
+        """There is no other provider to fall back from."""
+
+
+class _Model:
+    """Where the model is, so that it can be read again for other sizes."""
+
+    def __init__(self, given: str | bytes | os.PathLike[str]) -> None:
+        self._given: str | bytes
+        if isinstance(given, bytes | bytearray | memoryview):
+            self._given = bytes(given)
+            self.is_onnx = not self._given.startswith(b'{"__metadata__"', 8)
+        else:
+            found = locate(os.fspath(given))
+            self.is_onnx = found.kind == "onnx"
+            self._given = str(found.files[0].absolute()) if self.is_onnx else os.fspath(given)
+
+    def load(self, shapes: formats.Shapes | None) -> Graph:
+        if isinstance(self._given, str):
+            return formats.load(self._given, shapes)
+        if self.is_onnx:
+            from quaver.formats.onnx import import_model
+
+            return import_model(self.proto(), shapes)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            path = Path(folder, "model.qvr")
+            path.write_bytes(self._given)
+            return formats.load(path)
+
+    def proto(self) -> "onnx.ModelProto":
+        import onnx
+        from google.protobuf.message import DecodeError
+
+        if isinstance(self._given, str):
+            return onnx.load(self._given, "protobuf", load_external_data=False)
+        try:
+            model = onnx.load_from_string(self._given)
+        except DecodeError as error:
+            raise ModelError(f"the bytes are neither an ONNX nor a .qvr model: {error}") from None
+        if not model.graph.output:
+            raise ModelError("the bytes are neither an ONNX nor a .qvr model")
+        return model
+
+
+def _compile_for(model: _Model, threads: int | None, shapes: FixedShapes) -> Engine:
+    return compile(model.load(dict(shapes)), threads=threads)

@@ -1,0 +1,76 @@
+"""ONNX Runtime's settings. Most tune its own machinery, and are accepted only so that code runs."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+CPU = "CPUExecutionProvider"
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+@dataclass
+class SessionOptions:
+    """Only `intra_op_num_threads` has an effect; 0 means every core."""
+
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    log_severity_level: int = -1
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        return self._entries[key]
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """The engine takes any size, the promised one included."""
+
+
+class RunOptions:
+    """None of these has an effect."""
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        pass
+
+
+def get_available_providers() -> list[str]:
+    return [CPU]
+
+
+def get_device() -> str:
+    return "CPU"
+
+
+def disable_telemetry_events() -> None:
+    """Quaver sends none."""
+
+
+def set_default_logger_severity(level: int) -> None:
+    """Quaver keeps no log."""
+
+
+def warn_of_missing(providers: Sequence[Any] | str | None) -> None:
+    """As in ONNX Runtime, a provider that is not available gives way to the CPU."""
+    for provider in [providers] if isinstance(providers, str) else providers or ():
+        name = provider if isinstance(provider, str) else provider[0]
+        if name not in get_available_providers():
+            warnings.warn(f"{name} is not available; running on the CPU", stacklevel=3)
