@@ -169,7 +169,7 @@ def dynamic_matmul(
 def _unpacked(packed: Array, rows: int, bits: int) -> Array:
     """Each byte holds several values, the first in its lowest bits."""
     shifts = np.arange(0, 8, bits, dtype=u8)
-    return ((packed.reshape(rows, -1, 1) >> shifts) & ((1 << bits) - 1)).reshape(rows, -1)
+    return np.reshape((packed.reshape(rows, -1, 1) >> shifts) & ((1 << bits) - 1), (rows, -1))
 
 
 @contrib("MatMulNBits")

@@ -6,25 +6,23 @@ The scales then fold into their neighbours, so that what remains between two int
 fused epilogue. docs/arithmetic.md derives each step.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from quaver.errors import ModelError
-from quaver.ir import Graph, Node, verify
-from quaver.ir.rewrite import Rule, rewrite, transform
+from quaver.ir import Graph, verify
+from quaver.ir.rewrite import Rule, rewrite
 from quaver.passes.folding import fold_constants
 from quaver.passes.integer.hoisting import HOISTING
 from quaver.passes.integer.precision import (
     float_reasons,
     integer_mac_share,
     precisions,
-    subgraphs,
     unrealized,
 )
 from quaver.passes.integer.products import open_attention, realize_products
 from quaver.passes.integer.scales import FOLD_SCALES, contract, scale_into_dequantize
 from quaver.passes.integer.sinking import SINKING
+from quaver.passes.integer.subgraphs import with_bodies
 from quaver.passes.integer.tables import make_tables
 from quaver.passes.layout import merge_movement
 
@@ -56,7 +54,7 @@ def to_integer(graph: Graph, hard_fail: bool = False, use_qat: bool = True) -> G
 
 
 def _realize(graph: Graph, use_qat: bool) -> Graph:
-    graph = _realize_subgraphs(graph, use_qat)
+    graph = with_bodies(graph, lambda body: _realize(body, use_qat))
     # Ending on a round that changes nothing is what makes the pass idempotent.
     for _ in range(_MOST_ROUNDS):
         before = graph
@@ -68,15 +66,3 @@ def _realize(graph: Graph, use_qat: bool) -> Graph:
         if graph.outputs == before.outputs:
             break
     return graph
-
-
-def _realize_subgraphs(graph: Graph, use_qat: bool) -> Graph:
-    def realized(original: Node, node: Node) -> Node | None:
-        held = subgraphs(node)
-        bodies = {name: _realize(body, use_qat) for name, body in held.items()}
-        if all(bodies[name].outputs == body.outputs for name, body in held.items()):
-            return None
-        op = replace(node.op, **bodies)  # type: ignore[type-var]
-        return op(*node.inputs, sources=node.sources)
-
-    return transform(graph, realized)

@@ -1,27 +1,15 @@
 """Says of a realized graph what runs in which precision, and why the rest is float."""
 
-from collections.abc import Iterator
-
 from quaver.ir import Graph, Node, Result, dims
 from quaver.ops import Attention, Conv, LayerNorm, MatMul, Pointwise, Pool, Reduce, Softmax
 from quaver.ops.products import multiply_adds
 from quaver.passes.integer.operands import quantized
 from quaver.passes.integer.products import NOT_QUANTIZED, is_float_product, plan
 from quaver.passes.integer.regions import QUANTIZERS, fed_by_integers, is_movement, opens_region
+from quaver.passes.integer.subgraphs import with_subgraphs
 
 RESCALE = "rescale"  # float32 arithmetic in registers, from integer tensors to an integer tensor
 _UNCLOSED = "no quantize closes it, and use_qat is off"
-
-
-def subgraphs(node: Node) -> dict[str, Graph]:
-    return {name: x for name, x in node.op.attributes().items() if isinstance(x, Graph)}
-
-
-def with_subgraphs(graph: Graph) -> Iterator[Graph]:
-    yield graph
-    for node in graph.nodes:
-        for body in subgraphs(node).values():
-            yield from with_subgraphs(body)
 
 
 def precisions(graph: Graph) -> dict[Node, str]:
