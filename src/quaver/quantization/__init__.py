@@ -1,5 +1,6 @@
 """The quantizer. docs/quantization.md is its guide."""
 
+from quaver.quantization.budget import BudgetError
 from quaver.quantization.config import Config
 from quaver.quantization.fields import Annotation, Field
 from quaver.quantization.pipeline import quantize
@@ -7,6 +8,7 @@ from quaver.quantization.statistics import QuantizationWarning, Statistics, coll
 
 __all__ = [
     "Annotation",
+    "BudgetError",
     "Config",
     "Field",
     "QuantizationWarning",

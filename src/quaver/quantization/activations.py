@@ -1,12 +1,13 @@
 """How a tensor becomes integers: its smoothing, and a static scale or one for each row."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from quaver.ir import Array, Node
 from quaver.ir.types import f32, i16, i32
 from quaver.ops import Affine, Dequantize, DequantizeRows, Quantize, QuantizeRows, Rounding, build
+from quaver.ops.interpreter import evaluate
 from quaver.quantization.config import Config
 from quaver.quantization.smoothing import Smoothing
 
@@ -32,16 +33,12 @@ class Encoding:
         """Undoes `smoothed`, for a reader without weights to do it. Only rows are shifted."""
         return x if self.smoothing is None else build.mul(x, 1 / self.smoothing.factor)
 
-    def integers(self, x: Node) -> Node:
-        assert self.static is not None
-        x = self.smoothed(x)
-        return self.static(build.add(x, self.static.affine.scale / -2) if self.floors else x)
-
     def round_trip(self, x: Node) -> Node:
         """The smoothed tensor, quantized and dequantized."""
-        if self.static is not None:
-            return Dequantize(self.static.affine)(self.integers(x))
         x = self.smoothed(x)
+        if self.static is not None:
+            x = build.add(x, self.static.affine.scale / -2) if self.floors else x
+            return Dequantize(self.static.affine)(self.static(x))
         if self.wide_limit is None:
             return DequantizeRows()(*QuantizeRows()(x).results())
         peak = build.apply("max", build.reduce("max", build.apply("abs", x), [-1]), 1e-30)
@@ -49,10 +46,11 @@ class Encoding:
         steps = Quantize(Affine.of(1), i16, limits)(build.mul(x, build.div(limits[1], peak)))
         return DequantizeRows()(steps, build.mul(peak, 1 / limits[1]), build.constant(0, i32))
 
-    def for_channels(self, channels: slice) -> "Encoding":
-        if self.smoothing is None:
-            return self
-        return replace(self, smoothing=Smoothing(self.smoothing.factor[channels]))
+    def error(self, rows: Array) -> Array:
+        """What quantizing adds to these rows of the tensor."""
+        exact = self.smoothed(build.constant(rows))
+        before, after = evaluate([exact, self.round_trip(build.constant(rows))], {}, {})
+        return np.asarray((after - before) / (self.smoothing.factor if self.smoothing else 1))
 
 
 def wide_limit(depth: int, config: Config) -> int:

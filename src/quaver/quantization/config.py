@@ -11,11 +11,11 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from quaver.errors import QuaverError
-from quaver.ir import Array
+from quaver.ir import Feed
 from quaver.quantization.fields import Rule
 
-# Scores a model in points, given its outputs for each of the checking feeds.
-Metric: TypeAlias = Callable[[list[dict[str, Array]]], float]
+# Scores a model in points, higher being better, given a function from a feed to its outputs.
+Metric: TypeAlias = Callable[[Callable[[Feed], Feed]], float]
 
 PRECISIONS = ("int8", "int8-g4", "int8-g2", "int8-wide", "int16", "float")  # fastest first
 CHOICES: dict[str, tuple[Any, ...]] = {
@@ -66,6 +66,7 @@ class Config:
     smoothing: bool = True
     error_feedback: bool | None = None
     bias_correction: bool = True
+    safeguard: float | None = 15.0
     # What is quantized
     dense: bool = True
     embeddings: bool = True
@@ -110,6 +111,8 @@ class Config:
             raise ConfigError("rules and metric must be functions")
         if self.activations == "rows" and (self.input_type, self.input_width) != ("uint8", 8):
             raise ConfigError("per-row scales use all 8 bits of uint8; set activations='static'")
+        if self.simulate and self.partition != "disabled":
+            raise ConfigError("a simulated graph has no integer part to split conversions from")
         if self.needs_no_data and (self.error_feedback or self.activations == "rows"):
             raise ConfigError("the global calibrator has static scales and no error feedback")
 
@@ -137,10 +140,11 @@ class Config:
             ("global_scale", False, 1e-30, 1e30),
             ("time_limit", False, 0, math.inf),
             ("min_fidelity", False, -math.inf, math.inf),
+            ("safeguard", False, -math.inf, math.inf),
             ("max_drop", False, -math.inf, math.inf),
         ):
             value = getattr(self, name)
-            if value is None and getattr(Config, name) is None:
+            if value is None and (name == "safeguard" or getattr(Config, name) is None):
                 continue
             kind = numbers.Integral if whole else numbers.Real
             if not isinstance(value, kind) or not above < float(value) <= most:

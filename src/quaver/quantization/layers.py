@@ -10,6 +10,7 @@ from quaver.ir.types import f32
 from quaver.ops import Attention, Conv, Gather, MatMul, Pointwise, Pool, Reduce
 from quaver.quantization.config import Config, ConfigError, suggestion
 
+KEPT_FLOAT = "the mix of precisions keeps it float"
 _SMALL_TABLE = 0.01  # of the model's weights: rounding such a table adds error and saves nothing
 
 
@@ -19,7 +20,8 @@ class Layer:
     node: Node
     kind: str  # "conv", "dense", "matmul", "attention", "embedding" or "subgraph"
     precision: str = "int8"
-    reason: str = ""  # why it is float
+    reason: str = ""  # why it is not int8
+    is_pinned: bool = False  # the user's mix gave its precision
 
     def in_float(self, reason: str) -> "Layer":
         return replace(self, precision="float", reason=reason)
@@ -118,7 +120,7 @@ def choose_layers(graph: Graph, config: Config) -> list[Layer]:
         if layer.name in skipped:
             return "skipped by index"
         if layer.name in mix:
-            return "the mix keeps it float" if mix[layer.name] == "float" else None
+            return KEPT_FLOAT if mix[layer.name] == "float" else None
         table = layer.node.inputs[0].value
         if layer.kind == "embedding" and table is not None and table.size < _SMALL_TABLE * weights:
             return "the table is too small to matter"
@@ -127,7 +129,7 @@ def choose_layers(graph: Graph, config: Config) -> list[Layer]:
     return [
         layer.in_float(reason)
         if (reason := reason_for_float(layer))
-        else replace(layer, precision=mix.get(layer.name, "int8"))
+        else replace(layer, precision=mix.get(layer.name, "int8"), is_pinned=layer.name in mix)
         for layer in layers
     ]
 

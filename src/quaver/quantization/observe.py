@@ -5,15 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quaver.errors import InputError
-from quaver.ir import Array, Feed, Graph, Node, Sizes
-from quaver.ir.feeds import bind_sizes
+from quaver.ir import Array, Graph, Node, Sizes
 from quaver.ir.types import f32, f64
 from quaver.ops import Conv
 from quaver.quantization.layers import Layer
-from quaver.quantization.probe import Probe, Progress
-from quaver.quantization.samples import Subset, real_rows
-from quaver.quantization.statistics import tensor_name
+from quaver.quantization.probe import Probe, Progress, Seen
+from quaver.quantization.samples import Subset
 
 _KEPT_ROWS = 192  # of each tensor, for trying scales on
 _COUNTED_ROWS = 384  # of each tensor in each sample, for its moments
@@ -42,18 +39,17 @@ def _usable(rows: Array) -> Array:
 
 
 class MomentCounter:
-    def __init__(self, graph: Graph, node: Node, samples: int) -> None:
-        self.graph, self.node = graph, node
+    def __init__(self, node: Node, samples: int) -> None:
+        self.node = node
         self.each = -(-_KEPT_ROWS // samples)
         self.random = np.random.default_rng(0)
         self.count, self.sums = 0, np.zeros((2, 1))
         self.low, self.high = np.float32(np.inf), np.float32(-np.inf)
         self.rows: list[Array] = []
 
-    def add(self, sample: Feed, sizes: Sizes, value: Array) -> None:
-        self.shape, self.sizes = value.shape, sizes
-        rows = real_rows(self.graph, sample, self.node, value)
-        rows = _some(rows, _COUNTED_ROWS, self.random)
+    def add(self, seen: Seen) -> None:
+        self.shape, self.sizes = seen.value.shape, seen.sizes
+        rows = _some(seen.rows, _COUNTED_ROWS, self.random)
         if len(usable := _usable(rows)):
             wide = usable.astype(f64)
             self.count += len(wide)
@@ -80,8 +76,8 @@ class MomentCounter:
 class PatchCounter:
     """The covariance of what a layer's filters see, and some patches that were kept out of it."""
 
-    def __init__(self, graph: Graph, layer: Layer, samples: int) -> None:
-        self.graph, self.op, self.node = graph, layer.node.op, layer.node.inputs[0]
+    def __init__(self, layer: Layer, samples: int) -> None:
+        self.op, self.node = layer.node.op, layer.node.inputs[0]
         self.depth = layer.filters[0, 0].size
         self.each = -(-int(np.clip(6 * self.depth, 4096, 12288)) // samples)
         self.random = np.random.default_rng(0)
@@ -89,12 +85,12 @@ class PatchCounter:
         self.products: Array | None = None
         self.waiting: list[Array] = []
         self.checks: list[Array] = []
-        self.seen = 0
+        self.samples = 0
 
-    def add(self, sample: Feed, sizes: Sizes, value: Array) -> None:
-        patches = _usable(self._patches(sample, sizes, value))
-        self.seen += 1
-        if self.seen % 16 == 2:
+    def add(self, seen: Seen) -> None:
+        patches = _usable(self._patches(seen))
+        self.samples += 1
+        if self.samples % 16 == 2:
             self.checks.append(_some(patches, 64, self.random))
             return
         self.waiting.append(patches)
@@ -102,10 +98,10 @@ class PatchCounter:
         if sum(map(len, self.waiting)) >= self.depth // 4:
             self._fold()
 
-    def _patches(self, sample: Feed, sizes: Sizes, value: Array) -> Array:
+    def _patches(self, seen: Seen) -> Array:
         if not isinstance(self.op, Conv):
-            return _some(real_rows(self.graph, sample, self.node, value), self.each, self.random)
-        taps = list(self.op.window.slide(value, 0, sizes))
+            return _some(seen.rows, self.each, self.random)
+        taps = list(self.op.window.slide(seen.value, 0, seen.sizes))
         grid = taps[0].shape[:-1]
         places = np.unravel_index(_some(np.arange(np.prod(grid)), self.each, self.random), grid)
         return np.concatenate([tap[places] for tap in taps], axis=1)
@@ -148,13 +144,11 @@ def watch(
 ) -> None:
     """Shows each counter its tensor, for every sample."""
     probe = Probe(graph, list(dict.fromkeys(counter.node for counter in counters)), at_once)
-    types = {name: node.type for name, node in graph.inputs.items()}
     for sample in progress(samples, doing) if counters else ():
-        sizes = bind_sizes(types, [sample[name] for name in types])
-        for node, value in probe(sample):
+        for seen in probe(sample):
             for counter in counters:
-                if counter.node is node:
-                    counter.add(sample, sizes, value)
+                if counter.node is seen.node:
+                    counter.add(seen)
 
 
 def in_batches(layers: Sequence[Layer], budget: int) -> Iterator[list[Layer]]:
@@ -167,10 +161,3 @@ def in_batches(layers: Sequence[Layer], budget: int) -> Iterator[list[Layer]]:
         batch.append(layer)
     if batch:
         yield batch
-
-
-def no_finite_values(node: Node) -> InputError:
-    return InputError(
-        f"every row of {tensor_name(node)!r} holds NaN or infinity, from sample 0 on; "
-        "check the samples and their preprocessing"
-    )

@@ -1,10 +1,14 @@
 """Runs a float graph and shows the tensors inside it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from quaver.ir import Array, Feed, Graph, Node
+from quaver.evaluate.padding import Padding
+from quaver.ir import Array, Feed, Graph, Node, Sizes
+from quaver.ir.feeds import bind_sizes
 from quaver.ops.interpreter import interpret
+from quaver.quantization.samples import real_rows
 
 Item = TypeVar("Item")
 
@@ -27,10 +31,22 @@ def runner(graph: Graph) -> Callable[[Feed], dict[str, Array]]:
     return compile(graph, cache=False).run
 
 
+@dataclass(frozen=True)
+class Seen:
+    """A tensor in one sample."""
+
+    node: Node
+    value: Array
+    rows: Array  # [positions, channels], without padding
+    sizes: Sizes
+
+
 class Probe:
     """With `at_once`, holds only that many of the tensors at a time, and runs more often."""
 
     def __init__(self, graph: Graph, tensors: Sequence[Node], at_once: int | None = None) -> None:
+        self._types = {name: node.type for name, node in graph.inputs.items()}
+        self._padding = Padding(graph)
         step = at_once or len(tensors) or 1
         chunks = [tensors[start : start + step] for start in range(0, len(tensors), step)]
         self._passes = [
@@ -38,6 +54,10 @@ class Probe:
             for chunk in chunks
         ]
 
-    def __call__(self, feed: Feed) -> Iterator[tuple[Node, Array]]:
+    def __call__(self, feed: Feed) -> Iterator[Seen]:
+        tokens = self._padding.tokens(feed)
+        sizes = bind_sizes(self._types, [feed[name] for name in self._types])
         for chunk, run in self._passes:
-            yield from zip(chunk, run(feed).values())
+            for node, value in zip(chunk, run(feed).values()):
+                rows = real_rows(node, value, self._padding.mask(node.shape, tokens))
+                yield Seen(node, value, rows, sizes)

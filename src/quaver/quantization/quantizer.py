@@ -11,7 +11,7 @@ from quaver.ir import Array, Graph, Node
 from quaver.ir.types import f32
 from quaver.quantization import feedback, simulate
 from quaver.quantization.activations import Encoding, static_encoding, wide_limit
-from quaver.quantization.annotate import Plan, Point, annotate
+from quaver.quantization.annotate import Plan, Point, annotate, fastest_plan
 from quaver.quantization.calibrators import clip_points
 from quaver.quantization.config import Config
 from quaver.quantization.layers import Layer, choose_layers
@@ -25,12 +25,12 @@ from quaver.quantization.observe import (
 from quaver.quantization.prepare import prepare
 from quaver.quantization.probe import Progress, quietly
 from quaver.quantization.rounding import Rounded, input_energy, round_layer, weight_format
+from quaver.quantization.samples import has_channels
 from quaver.quantization.smoothing import Reader, Smoothing, choose_smoothing
 from quaver.quantization.statistics import (
     QuantizationWarning,
     Range,
     Statistics,
-    has_channels,
     tensor_keys,
     tensor_name,
 )
@@ -52,7 +52,7 @@ class Quantizer:
         self.layers = choose_layers(self.graph, config)
         self._keys = tensor_keys(self.graph)
         # Smoothing is chosen once, for the fastest mix, and serves the others too.
-        self._fastest = self.plan([_at_int8(layer) for layer in self.layers])
+        self._fastest = fastest_plan(self.graph, config)
         self._smoothings: dict[Point, Smoothing | None] = {}
         self._extremes: dict[Node, tuple[Array, Array]] = {}
         self._rounded: dict[tuple[object, ...], Rounded] = {}
@@ -89,16 +89,14 @@ class Quantizer:
         watch(self.graph, counters, self.statistics.samples, at_once, self.progress, doing)
 
     def _observe(self) -> dict[Node, Moments]:
-        if self.statistics is None:
+        if self.statistics is None or self.config.needs_no_data:
             return {}
         plan, count = self._fastest, len(self.statistics.samples)
         tensors = [point.tensor for point in plan.points] + [x.inputs[i] for x, i in plan.reads]
-        counters = [
-            MomentCounter(self.graph, x, count) for x in dict.fromkeys(tensors) if has_channels(x)
-        ]
+        counters = [MomentCounter(x, count) for x in dict.fromkeys(tensors) if has_channels(x)]
         # The first covariances ride along, which often saves a pass.
         for layer in next(self._feedback_batches(plan, list(plan.layers.values())), []):
-            self._patches[layer.node] = PatchCounter(self.graph, layer, count)
+            self._patches[layer.node] = PatchCounter(layer, count)
         self._watch([*counters, *self._patches.values()], "Measuring activations")
         return {counter.node: found for counter in counters if (found := counter.result())}
 
@@ -184,7 +182,7 @@ class Quantizer:
     def _feedback_batches(self, plan: Plan, layers: Sequence[Layer]) -> Iterator[list[Layer]]:
         def suits(layer: Layer) -> bool:
             point = plan.reads.get((layer.node, 0))
-            if self.statistics is None or not point or not layer.has_filters:
+            if self.config.needs_no_data or not point or not layer.has_filters:
                 return False
             wanted = self.config.error_feedback
             groups, _, taps, channels = layer.filters.shape
@@ -206,7 +204,7 @@ class Quantizer:
         missing = [layer for layer in layers if self._key(layer, plan) not in self._rounded]
         for batch in self._feedback_batches(plan, missing):
             count = len(self.statistics.samples) if self.statistics else 0
-            counters = [PatchCounter(self.graph, layer, count) for layer in batch]
+            counters = [PatchCounter(layer, count) for layer in batch]
             self._watch(counters, "Measuring covariances")
             for layer, counter in zip(batch, counters):
                 self._round(layer, plan, counter)
@@ -222,7 +220,3 @@ class Quantizer:
         self._rounded[self._key(layer, plan)] = round_layer(
             layer, self.config, self.smoothing(point) if point else None, moments, patches
         )
-
-
-def _at_int8(layer: Layer) -> Layer:
-    return layer if layer.is_float else replace(layer, precision="int8")

@@ -89,4 +89,5 @@ def translate(options: Mapping[str, Any]) -> dict[str, Any]:
         "smoothing": False,
         "error_feedback": False,
         "bias_correction": False,
+        "safeguard": None,
     }

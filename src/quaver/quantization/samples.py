@@ -10,24 +10,10 @@ import numpy as np
 import safetensors.numpy
 
 from quaver.errors import InputError
+from quaver.evaluate.padding import Padding, Tokens
 from quaver.ir import Array, Feed, Graph, Node, dims
 from quaver.ir.feeds import bind_sizes, gather_inputs
 from quaver.ops import Attention, Conv, MatMul, Reduce
-
-
-def mask_input(graph: Graph) -> str | None:
-    """The input that is 1 at real tokens and 0 at padding, if there is one."""
-    for name, node in graph.inputs.items():
-        if node.rank == 2 and name.lower().rstrip("s").endswith("mask") and "pad" not in name:
-            return name
-    return None
-
-
-def _mask_of(graph: Graph, feed: Feed) -> Array | None:
-    name = mask_input(graph)
-    if name is None or not feed[name].any() or not np.isin(feed[name], (0, 1)).all():
-        return None
-    return feed[name].astype(bool)
 
 
 def is_batched(graph: Graph) -> bool:
@@ -56,7 +42,7 @@ def single_samples(graph: Graph, feeds: Iterable[Feed]) -> Iterator[Feed]:
     if not isinstance(feeds, Iterable) or isinstance(feeds, str | np.ndarray):
         raise InputError("feeds must be a list or an iterator of dicts from input name to array")
     types = {name: node.type for name, node in graph.inputs.items()}
-    batched = is_batched(graph)
+    batched, padding = is_batched(graph), Padding(graph)
     for index, feed in enumerate(feeds):
         try:
             arrays = gather_inputs(types, feed)
@@ -65,37 +51,40 @@ def single_samples(graph: Graph, feeds: Iterable[Feed]) -> Iterator[Feed]:
             raise InputError(f"feed {index}: {error}") from None
         for row in range(len(arrays[0]) if batched else 1):
             parts = [x[row : row + 1] for x in arrays] if batched else arrays
-            yield _trimmed(graph, dict(zip(types, parts)))
+            sample = dict(zip(types, parts))
+            yield _trimmed(graph, sample, padding.tokens(sample))
 
 
-def _trimmed(graph: Graph, feed: Feed) -> Feed:
+def _trimmed(graph: Graph, feed: Feed, tokens: Tokens) -> Feed:
     """Drops the padding on the right, if the model takes any length."""
-    mask = _mask_of(graph, feed)
-    length = graph.inputs[mask_input(graph) or ""].shape[1] if mask is not None else 0
-    if mask is None or isinstance(length, int):
-        return feed
-    kept = slice(int(np.flatnonzero(mask.any(0))[-1]) + 1)
+    kept = {
+        length: slice(int(np.flatnonzero(real.any(0))[-1]) + 1)
+        for length, real in tokens.items()
+        if not isinstance(length, int) and real.any()
+    }
     return {
         name: np.require(
-            feed[name][(*(kept if size == length else slice(None) for size in node.shape), ...)],
+            feed[name][(*(kept.get(size, slice(None)) for size in node.shape), ...)],
             requirements="C",
         )
         for name, node in graph.inputs.items()
     }
 
 
-def real_rows(graph: Graph, feed: Feed, node: Node, value: Array) -> Array:
-    """The node's value as [rows, channels], less the rows that stand for padding."""
-    value = np.atleast_1d(value)
-    mask = _mask_of(graph, feed)
-    if mask is not None and not mask.all():
-        batch, length = graph.inputs[mask_input(graph) or ""].shape
-        axes = [axis for axis in range(1, node.rank - 1) if node.shape[axis] == length]
-        if node.rank > 1 and node.shape[0] == batch * length:
-            value = value[mask.reshape(-1)]
-        elif axes and node.shape[0] == batch:
-            value = np.moveaxis(value, axes[-1], 1)[mask]
-    return value.reshape(-1, value.shape[-1]) if value.size else value.reshape(0, 1)
+def has_channels(node: Node) -> bool:
+    return node.rank > 1 and isinstance(node.shape[-1], int)
+
+
+def real_rows(node: Node, value: Array, real: Array | None) -> Array:
+    """The node's value as [rows, channels] without padding; one column if it has no channels."""
+    if not has_channels(node):
+        values = value if real is None else value[np.broadcast_to(real, value.shape)]
+        return values.reshape(-1, 1)
+    if real is not None and real.shape[-1] == 1:
+        value = value[np.broadcast_to(real[..., 0], value.shape[:-1])]
+    elif real is not None and node.rank > 3:  # keys, transposed, at a fixed length
+        value = np.where(real, value, 0)
+    return value.reshape(-1, value.shape[-1])
 
 
 def _encoded(feed: Feed) -> bytes:
@@ -104,6 +93,11 @@ def _encoded(feed: Feed) -> bytes:
 
 def digest(feed: Feed) -> str:
     return hashlib.sha256(_encoded(feed)).hexdigest()[:32]
+
+
+def share_to_hold_out(count: int) -> int:
+    """How many of this many distinct samples are kept out of calibration, to check on."""
+    return min(max(count // 5, 1), 64) if count > 1 else 0
 
 
 class Subset:

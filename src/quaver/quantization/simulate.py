@@ -9,20 +9,16 @@ from quaver.ir.rewrite import rewrite
 from quaver.ir.types import f32, i32, u8
 from quaver.ops import (
     Affine,
-    Concat,
     Dequantize,
     DequantizeRows,
-    Gather,
-    Pointwise,
     QuantizeRows,
-    Rearrangement,
     build,
 )
+from quaver.passes import match
 from quaver.passes.algebra import merge_constants
 from quaver.quantization.activations import Encoding
-from quaver.quantization.annotate import Plan, Point, keeps_channels
+from quaver.quantization.annotate import Plan, Point
 from quaver.quantization.config import Config
-from quaver.quantization.fields import Field
 from quaver.quantization.rounding import Rounded
 from quaver.quantization.weights import WeightFormat, choose_steps, round_nearest
 
@@ -49,7 +45,7 @@ def lookup(node: Node, indices: Node, parts: tuple[Node, ...]) -> Node:
     return DequantizeRows()(*(node.with_inputs(part, indices) for part in parts))
 
 
-def _plain_constant(values: Array, config: Config, per_column: bool) -> Node:
+def plain_constant(values: Array, config: Config, per_column: bool) -> Node:
     dtype, limit = np.dtype(config.weight_type), 2 ** (config.weight_width - 1) - 1
     form = WeightFormat(dtype, limit, None, per_column, config.weight_scale == "power2")
     columns, alike = values.reshape(-1, values.shape[-1] if per_column else 1), np.ones((1, 1))
@@ -94,7 +90,9 @@ class Simulation:
         x, layer = node.inputs[index], self.plan.layers.get(node)
         if (node, index) in self.plan.constants and x.value is not None:
             per_column = bool(layer) and index == 1 and self.config.per_channel
-            return _plain_constant(x.value, self.config, per_column)
+            return plain_constant(x.value, self.config, per_column)
+        if x.value is not None and self.config.rounding != "even" and match.call(node, "add"):
+            return self._in_whole_steps(x.value, node.inputs[1 - index]) or x
         point = self.plan.reads.get((node, index), None if layer else self.plan.stored.get(x))
         if point is None:
             return self.exact[x]
@@ -103,35 +101,20 @@ class Simulation:
     def _smoothed(self, x: Node, point: Point) -> Node:
         """`x` as the point's integers give it, still smoothed."""
         if (x, point) not in self.narrowed:
-            encoding = self.encodings[point]
             if x is not point.tensor:
                 others = (self.exact[other] for other in x.inputs[1:])
                 result = x.with_inputs(self._smoothed(x.inputs[0], point), *others)
-            elif encoding.static is None:
-                result = encoding.round_trip(self.exact[x])
             else:
-                result = Dequantize(encoding.static.affine)(self._integers(x, encoding))
+                result = self.encodings[point].round_trip(self.exact[x])
             self.narrowed[x, point] = result
         return self.narrowed[x, point]
 
-    def _integers(self, x: Node, encoding: Encoding, reader: Node | None = None) -> Node:
-        """Quantizes before any movement or concatenation, which then handle bytes."""
-        value = self._operand(reader, reader.inputs.index(x)) if reader else self.exact[x]
-        is_alone = len(self.source.users[x]) == 1 or reader is None
-        if self.plan.fields[x] == Field.FLOAT or isinstance(x.op, Pointwise) or not is_alone:
-            return encoding.integers(value)
-        if isinstance(x.op, Concat):
-            parts, start = [], 0
-            for part in x.inputs:
-                own = encoding
-                if x.op.axis == x.rank - 1 and encoding.smoothing:
-                    channels = slice(start, start := start + int(str(part.shape[-1])))
-                    own = encoding.for_channels(channels)
-                parts.append(self._integers(part, own, x))
-            return x.with_inputs(*parts)
-        if isinstance(x.op, Rearrangement | Gather) and (
-            keeps_channels(x) or not encoding.smoothing
-        ):
-            others = (self.exact[other] for other in x.inputs[1:])
-            return x.with_inputs(self._integers(x.inputs[0], encoding, x), *others)
-        return encoding.integers(value)
+    def _in_whole_steps(self, bias: Array, product: Node) -> Node | None:
+        """A bias that can be added to the integer sums, as fixed-point requantizing needs."""
+        point = self.plan.reads.get((product, 0))
+        static = self.encodings[point].static if point and product in self.weights else None
+        if static is None:
+            return None
+        step = static.affine.scale * self.weights[product].steps
+        whole = np.rint(bias / step)
+        return build.constant(whole * step, f32) if np.abs(whole).max() < 2**24 else None

@@ -15,7 +15,8 @@ from quaver.ir.types import f32
 from quaver.quantization.observe import Moments
 from quaver.quantization.weights import WeightFormat, rough_steps
 
-_STRENGTHS = (0.3, 0.5, 0.7)
+_PEAK_STRENGTHS = (0.3, 0.5, 0.7, 0.85)
+_SPREAD_STRENGTHS = (0.3, 0.5, 0.7)
 _TRIED_FILTERS = 48
 _FLOOR = 0.1  # of the typical channel: one that was dead in the samples may wake later
 
@@ -87,15 +88,13 @@ def choose_smoothing(
 
 
 def _factors(moments: Moments, low: Array, high: Array, gain: Array) -> Iterator[Array]:
-    peak, spread, weight = (
-        _relative(x) for x in (np.maximum(-low, high), np.sqrt(moments.variance), np.sqrt(gain))
-    )
-    for size in (peak, spread):
-        for strength in _STRENGTHS:
-            yield (weight ** (1 - strength) / size**strength).astype(f32)
-    yield (1 / peak**0.85).astype(f32)
-
-
-def _relative(sizes: Array) -> Array:
-    live = sizes[sizes > 1e-6 * sizes.max()]
-    return np.maximum(sizes / np.median(live), _FLOOR) if len(live) else np.ones_like(sizes)
+    weight = np.sqrt(gain / (gain.max() + 1e-300)).clip(1e-8)
+    sizes = np.maximum(-low, high), np.sqrt(moments.variance)
+    for size, strengths in zip(sizes, (_PEAK_STRENGTHS, _SPREAD_STRENGTHS)):
+        # What a channel contributes does not depend on the units that the model gave it.
+        effect = size * weight
+        live = effect[effect > 1e-6 * effect.max()]
+        effect = np.maximum(effect, _FLOOR * np.median(live) if len(live) else 1)
+        for strength in strengths:
+            factor = weight / effect**strength
+            yield (factor / np.median(factor)).clip(1e-8, 1e8).astype(f32)

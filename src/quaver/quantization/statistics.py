@@ -14,14 +14,16 @@ import safetensors.numpy
 
 from quaver.errors import InputError, QuaverError
 from quaver.files import replacing
-from quaver.ir import Array, Feed, Graph, Node, dims
-from quaver.quantization.annotate import annotate
+from quaver.ir import Array, Feed, Graph, Input, Node
+from quaver.ops import Rearrangement
+from quaver.quantization.annotate import fastest_plan
 from quaver.quantization.config import Config
+from quaver.quantization.fields import Field
 from quaver.quantization.histogram import Histogram
 from quaver.quantization.layers import choose_layers
 from quaver.quantization.prepare import prepare
 from quaver.quantization.probe import Probe
-from quaver.quantization.samples import Subset, real_rows, single_samples
+from quaver.quantization.samples import Subset, single_samples
 
 FORMAT_VERSION = 1
 _KEY = "quaver-statistics"
@@ -141,37 +143,45 @@ def collect_statistics(
     is_row = all(x.rank == 2 and x.dtype.kind == "f" for x in graph.inputs.values())
     samples, count = Subset(1024 if is_row else 128), 0
     spoilt: dict[Node, int] = {}  # the first sample in which a tensor is not finite
+    usable: set[Node] = set()
     for sample in single_samples(graph, feeds):
         samples.add(sample)
         inputs = [(node, sample[name]) for name, node in graph.inputs.items()]
         for node, value in inputs:
-            if value.dtype.kind == "f" and not np.isfinite(value).all():
+            finite = np.isfinite(value)
+            if not finite.all():
                 spoilt.setdefault(node, count)
-        for node, value in probe(sample):
-            rows = real_rows(prepared, sample, node, value)
-            extremes, is_finite = _range_of(rows if has_channels(node) else rows.reshape(-1, 1))
-            seen = Range(*extremes, Histogram.of(rows) if histograms else None)
-            ranges[node] = ranges[node] + seen if node in ranges else seen
+            if finite.any():
+                usable.add(node)
+        for seen in probe(sample):
+            node, (extremes, is_finite) = seen.node, _range_of(seen.rows)
+            found = Range(*extremes, Histogram.of(seen.rows) if histograms else None)
+            ranges[node] = ranges[node] + found if node in ranges else found
+            if np.isfinite(found.high).any():
+                usable.add(node)
             if not is_finite:
                 spoilt.setdefault(node, count)
         count += 1
-    _report_spoilt(spoilt, ranges)
+    _report_spoilt(spoilt, usable)
     return Statistics(model_key(graph), count, samples, {keys[x]: r for x, r in ranges.items()})
 
 
-def has_channels(node: Node) -> bool:
-    return node.rank > 1 and not isinstance(node.shape[-1], dims.Expr)
-
-
-def tensor_name(graph_node: Node) -> str:
-    return str(getattr(graph_node.op, "label", graph_node.label))
+def tensor_name(node: Node) -> str:
+    while isinstance(node.op, Rearrangement):
+        (node,) = node.inputs
+    return node.op.label if isinstance(node.op, Input) else node.label
 
 
 def _static_tensors(graph: Graph, config: Config) -> Sequence[Node]:
     """The tensors that have a static scale, at this or any other mix of precisions."""
-    plan = annotate(graph, choose_layers(graph, config), config)
+    choose_layers(graph, config)  # a misspelt name is refused before the samples are read
+    plan = fastest_plan(graph, config)
     wanted = {point.tensor for point in plan.points if not point.per_row} | set(plan.stored)
     wanted |= {node.inputs[at] for (node, at), point in plan.reads.items() if not point.per_row}
+    forks = (
+        x for x, kind in plan.fields.items() if kind != Field.FLOAT and len(graph.users[x]) > 1
+    )
+    wanted.update(forks)
     return [node for node in graph.nodes if node in wanted]
 
 
@@ -184,9 +194,9 @@ def _range_of(rows: Array) -> tuple[tuple[Array, Array], bool]:
     return (low, rows.max(0, initial=-np.inf, where=finite)), False
 
 
-def _report_spoilt(spoilt: dict[Node, int], ranges: dict[Node, Range]) -> None:
+def _report_spoilt(spoilt: dict[Node, int], usable: set[Node]) -> None:
     for node, sample in spoilt.items():
-        if node in ranges and not np.isfinite(ranges[node].high).any():
+        if node not in usable:
             raise InputError(
                 f"{tensor_name(node)!r} holds only NaN or infinity, from sample {sample} on; "
                 "check the samples and their preprocessing"
