@@ -34,7 +34,8 @@ def partition(graph: Graph, fully_integral: bool) -> Partitioned:
     quantizers = {x for x in graph.nodes if isinstance(x.op, Quantize | QuantizeRows)}
     products = [x for x in graph.nodes if isinstance(x.op, MatMul | Conv) and x.dtype.kind == "i"]
     # The head ends at the first quantizers; the tail starts after the last integer arithmetic.
-    varying, later = set(graph.inputs.values()), set()
+    varying = set(graph.inputs.values())
+    later: set[Node] = set()
     for node in graph.nodes:
         if varying.intersection(node.inputs):
             varying.add(node)

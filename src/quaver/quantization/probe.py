@@ -7,8 +7,8 @@ from typing import Protocol, TypeVar
 from quaver.evaluate.padding import Padding
 from quaver.ir import Array, Feed, Graph, Node, Sizes
 from quaver.ir.feeds import bind_sizes
-from quaver.ops.interpreter import interpret
 from quaver.quantization.samples import real_rows
+from quaver.runtime.engine import compile
 
 Item = TypeVar("Item")
 
@@ -24,10 +24,6 @@ def quietly(items: Iterable[Item], doing: str) -> Iterable[Item]:
 
 
 def runner(graph: Graph) -> Callable[[Feed], dict[str, Array]]:
-    try:
-        from quaver.runtime.engine import compile
-    except ImportError:
-        return lambda feed: interpret(graph, feed)
     return compile(graph, cache=False).run
 
 

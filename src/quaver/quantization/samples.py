@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from quaver.errors import InputError
 from quaver.evaluate.padding import Padding, Tokens
-from quaver.ir import Array, Feed, Graph, Node, dims
+from quaver.ir import Array, Dim, Feed, Graph, Node, dims
 from quaver.ir.feeds import bind_sizes, gather_inputs
 from quaver.ops import Attention, Conv, MatMul, Reduce
 
@@ -57,14 +57,14 @@ def single_samples(graph: Graph, feeds: Iterable[Feed]) -> Iterator[Feed]:
 
 def _trimmed(graph: Graph, feed: Feed, tokens: Tokens) -> Feed:
     """Drops the padding on the right, if the model takes any length."""
-    kept = {
+    kept: dict[Dim, slice] = {
         length: slice(int(np.flatnonzero(real.any(0))[-1]) + 1)
         for length, real in tokens.items()
         if not isinstance(length, int) and real.any()
     }
     return {
         name: np.require(
-            feed[name][(*(kept.get(size, slice(None)) for size in node.shape), ...)],
+            feed[name][tuple(kept.get(size, slice(None)) for size in node.shape)],
             requirements="C",
         )
         for name, node in graph.inputs.items()
