@@ -12,9 +12,15 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
-LARGEST_SIZE = 2**31 - 1
+from quaver.errors import ModelError
+from quaver.ir.limits import LARGEST_SIZE as LARGEST_SIZE
+from quaver.ir.limits import LONGEST_FORMULA
+
+_MOST_TERMS = 256
+_DEEPEST = 40
 
 
 @dataclass(frozen=True)
@@ -32,8 +38,37 @@ class Apply:
     left: Dim
     right: Dim
 
-    def __str__(self) -> str:
+    def __post_init__(self) -> None:
+        _require_simple(len(self.text) <= LONGEST_FORMULA and self.depth <= _DEEPEST)
+
+    @cached_property
+    def text(self) -> str:
         return f"{self.function}({self.left}, {self.right})"
+
+    @cached_property
+    def depth(self) -> int:
+        inner = (a for side in (self.left, self.right) for m, _ in terms_of(side) for a in m)
+        return 1 + max((atom.depth for atom in inner if isinstance(atom, Apply)), default=0)
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        left, right = bounds(self.left), bounds(self.right)
+        if self.function == "floordiv" and right[0] <= 0:
+            largest = max(map(abs, left))
+            return (0 if left[0] >= 0 and right[0] == 0 else -largest), largest
+        corners = [FUNCTIONS[self.function](a, b) for a in left for b in right]
+        return min(corners), max(corners)
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _require_simple(holds: bool) -> None:
+    if not holds:
+        raise ModelError("a size's formula has grown too long; pin the inputs' sizes with `shapes`")
 
 
 Atom: TypeAlias = Symbol | Apply
@@ -112,7 +147,9 @@ def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     kept = [(atoms, factor) for atoms, factor in factors.items() if factor]
     if not any(atoms for atoms, _ in kept):
         return sum(factor for _, factor in kept)
-    return Expr(tuple(sorted(kept, key=lambda term: (-len(term[0]), str(term[0])))))
+    _require_simple(len(kept) <= _MOST_TERMS and all(len(m) <= _DEEPEST for m, _ in kept))
+    # By degree, then by name: an order that products preserve, so long division ends.
+    return Expr(tuple(sorted(kept, key=lambda term: (-len(term[0]), [*map(str, term[0])]))))
 
 
 def as_atom(dim: Dim) -> Atom | None:
@@ -157,7 +194,7 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 
 def floordiv(dividend: Dim, divisor: Dim) -> Dim:
     if isinstance(dividend, int) and isinstance(divisor, int):
-        return dividend // divisor
+        return dividend // divisor if divisor else 0
     if (quotient := exact_quotient(dividend, divisor)) is not None:
         return quotient
     if not isinstance(divisor, int) or divisor <= 0:
@@ -182,24 +219,54 @@ def ceildiv(dividend: Dim, divisor: Dim) -> Dim:
 def minimum(a: Dim, b: Dim) -> Dim:
     if at_most(a, b) or at_most(b, a):
         return a if at_most(a, b) else b
-    return _of_atom(Apply("min", *sorted((a, b), key=str)))
+    return _extreme("min", a, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
     if at_most(a, b) or at_most(b, a):
         return b if at_most(a, b) else a
-    return _of_atom(Apply("max", *sorted((a, b), key=str)))
+    return _extreme("max", a, b)
+
+
+def _extreme(function: str, a: Dim, b: Dim) -> Dim:
+    """Drops what cannot win, so that max(max(n - 1, 0) - 1, 0) is max(n - 2, 0)."""
+    for nested, other in ((a, b), (b, a)):
+        offset = sum(factor for atoms, factor in terms_of(nested) if not atoms)
+        inner = as_atom(nested - offset)
+        if not isinstance(inner, Apply) or inner.function != function:
+            continue
+        for kept, rival in ((inner.left, inner.right), (inner.right, inner.left)):
+            if function == "max" and at_most(rival + offset, other):
+                return maximum(kept + offset, other)
+            if function == "min" and at_most(other, rival + offset):
+                return minimum(kept + offset, other)
+    return _of_atom(Apply(function, *sorted((a, b), key=str)))
 
 
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether a <= b is proved."""
-    if bounds(b - a)[0] >= 0:
+    if isinstance(a, int) and isinstance(b, int):
+        return a <= b
+    if _exceeds(b - a, -1):
         return True
     low, high = as_atom(a), as_atom(b)
     if isinstance(low, Apply) and low.function == "min":
         return at_most(low.left, b) or at_most(low.right, b)
     if isinstance(high, Apply) and high.function == "max":
         return at_most(a, high.left) or at_most(a, high.right)
+    return False
+
+
+def _exceeds(dim: Dim, floor: int, tries: int = 3) -> bool:
+    """Whether dim > floor is proved. Replacing a division by its bound shows that n % k >= 0."""
+    if bounds(dim)[0] > floor:
+        return True
+    for atoms, factor in terms_of(dim) if tries else ():
+        match atoms:
+            case [Apply("floordiv", inner, int(divisor)) as atom] if divisor > 0:
+                rest = (dim - _of_atom(atom) * factor) * divisor
+                worst = inner if factor < 0 else inner - divisor + 1
+                return _exceeds(rest + worst * factor, floor * divisor, tries - 1)
     return False
 
 
@@ -217,14 +284,7 @@ def bounds(dim: Dim) -> tuple[int, int]:
 
 
 def _atom_bounds(atom: Atom) -> tuple[int, int]:
-    if isinstance(atom, Symbol):
-        return atom.least, LARGEST_SIZE
-    left, right = bounds(atom.left), bounds(atom.right)
-    if atom.function == "floordiv" and right[0] <= 0:
-        largest = max(map(abs, left))
-        return (0 if left[0] >= 0 and right[0] == 0 else -largest), largest
-    corners = [FUNCTIONS[atom.function](a, b) for a in left for b in right]
-    return min(corners), max(corners)
+    return (atom.least, LARGEST_SIZE) if isinstance(atom, Symbol) else atom.bounds
 
 
 def compute(dim: Dim, sizes: Mapping[str, Any], functions: Mapping[str, Any]) -> Any:

@@ -1,12 +1,13 @@
 """Checks a feed against a graph's inputs, and reads the symbolic sizes off it."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from quaver.errors import InputError
-from quaver.ir import dims
+from quaver.ir import dims, limits
 from quaver.ir.dims import Sizes
 from quaver.ir.graph import Node
 from quaver.ir.types import Array, Condition, TensorType
@@ -76,10 +77,25 @@ def bind_sizes(inputs: Mapping[str, TensorType], arrays: Iterable[Array]) -> dic
 
 
 def bind_result(declared: TensorType, array: Array, sizes: dict[str, int]) -> None:
-    """Records the sizes that an operator has just defined."""
+    """Records the sizes that an operator has just defined, and checks the others."""
     for dim, size in zip(declared.shape, array.shape):
         if (symbol := dims.as_symbol(dim)) is not None:
             sizes.setdefault(symbol.name, size)
+    if dims.evaluate_shape(declared.shape, sizes) != array.shape:
+        raise InputError(
+            f"a value has shape {list(array.shape)}, but the model needs {declared}"
+            + _where(declared.shape, sizes)
+        )
+
+
+def check_room(declared: TensorType, sizes: Sizes) -> None:
+    """Refuses sizes at which a tensor would pass the limit, before it is allocated."""
+    shape = dims.evaluate_shape(declared.shape, sizes)
+    if math.prod(filter(None, shape)) * declared.dtype.itemsize > limits.LARGEST_TENSOR:
+        raise InputError(
+            f"a tensor of {declared.dtype}{list(shape)} exceeds the limit of "
+            f"{limits.LARGEST_TENSOR >> 30} GiB"
+        )
 
 
 def check_conditions(node: Node, sizes: Sizes) -> None:

@@ -52,6 +52,9 @@ def _key_of(value: Any) -> Hashable:
 class Op(Record):
     """A primitive: its attributes, its type rule and its meaning. Call it to make a node."""
 
+    # Whether a result's shape may hold a symbol that gets its value from that result.
+    defines_sizes: ClassVar[bool] = False
+
     def infer(self, checks: Checks, inputs: Types) -> TensorType | tuple[TensorType, ...]:
         """The result's type. A symbol that no input has is bound by the result at run time."""
         raise NotImplementedError
@@ -62,6 +65,11 @@ class Op(Record):
     @property
     def name(self) -> str:
         return type(self).__name__
+
+    @property
+    def graphs(self) -> dict[str, Graph]:
+        """The subgraphs that it holds, by attribute."""
+        return {k: v for k, v in self.attributes().items() if isinstance(v, Graph)}
 
     def __call__(self, *inputs: Node, sources: tuple[str, ...] = ()) -> Node:
         checks = Checks()

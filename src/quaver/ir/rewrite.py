@@ -14,6 +14,7 @@ Uses: TypeAlias = Counter[Node]
 Rule: TypeAlias = Callable[[Node, Uses], Node | None]
 
 _MOST_ROUNDS = 12
+_DEEPEST = 100  # replacements of replacements; the next round takes up what is left
 
 
 class Rewriter:
@@ -23,6 +24,7 @@ class Rewriter:
         self.rules = rules
         self.uses: Uses = Counter()
         self.changed = False
+        self._depth = 0
         self._normal: dict[Node, Node] = {}
         self._shared: dict[Hashable, Node] = {}
 
@@ -51,7 +53,7 @@ class Rewriter:
             return self._shared[key]
         self.uses[node] = readers
         result = node
-        for rule in self.rules:
+        for rule in self.rules if self._depth < _DEEPEST else ():
             replacement = rule(node, self.uses)
             if replacement is not None and replacement is not node:
                 if replacement.dtype != node.dtype or replacement.rank != node.rank:
@@ -60,7 +62,9 @@ class Rewriter:
                         f"{node.label} from {node.type} to {replacement.type}"
                     )
                 self.changed = True
+                self._depth += 1
                 (result,) = self.visit([replacement], node.sources)
+                self._depth -= 1
                 self.uses[result] += readers - 1
                 break
         self._shared[key] = result

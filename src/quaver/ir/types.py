@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quaver.errors import ModelError
-from quaver.ir import dims
+from quaver.ir import dims, limits
 from quaver.ir.dims import Dim, Shape, Sizes
 
 Array: TypeAlias = NDArray[Any]
@@ -43,6 +44,16 @@ class TensorType:
             raise ModelError(f"the shape {list(shape)} has a negative size")
         object.__setattr__(self, "shape", shape)
         object.__setattr__(self, "dtype", np.dtype(self.dtype))
+        if len(shape) > limits.LARGEST_RANK:
+            raise ModelError(f"a tensor has {len(shape)} axes; the limit is {limits.LARGEST_RANK}")
+        # Empty and symbolic axes count as 1: strides must fit even where nothing is stored.
+        fixed = [d for d in shape if isinstance(d, int) and d]
+        if math.prod(fixed) * self.dtype.itemsize > limits.LARGEST_TENSOR:
+            raise ModelError(
+                f"a tensor of {self} exceeds the limit of {limits.LARGEST_TENSOR >> 30} GiB"
+            )
+        if max(fixed, default=0) > limits.LARGEST_SIZE:
+            raise ModelError(f"an axis of {self} exceeds the limit of {limits.LARGEST_SIZE}")
 
     @property
     def rank(self) -> int:
@@ -102,7 +113,7 @@ class Checks:
 
     def broadcast(self, *shapes: Shape) -> Shape:
         """NumPy's rule, except that a symbolic size is never stretched, even when it is 1."""
-        result: list[Dim] = [1] * max(map(len, shapes))
+        result: list[Dim] = [1] * max(map(len, shapes), default=0)
         for shape in shapes:
             for axis, size in enumerate(shape, len(result) - len(shape)):
                 if size != 1:

@@ -1,5 +1,7 @@
 """The primitives. Importing this package registers all of them for loading saved models."""
 
+from quaver.ops.control import After, ControlFlow, If, Loop, ReadSize
+from quaver.ops.detection import NonMaxSuppression, RoiAlign
 from quaver.ops.movement import (
     Broadcast,
     Concat,
@@ -12,6 +14,7 @@ from quaver.ops.movement import (
     Slice,
     Transpose,
 )
+from quaver.ops.numerical import Cumulate, Determinant, Fourier, Reinterpret
 from quaver.ops.pointwise import Cast, Clip, Elementwise, Pointwise, Where
 from quaver.ops.products import Attention, Conv, MatMul
 from quaver.ops.quantized import (
@@ -23,4 +26,5 @@ from quaver.ops.quantized import (
     Rounding,
 )
 from quaver.ops.reductions import LayerNorm, Reduce, Softmax
+from quaver.ops.selection import NonZero, Scatter, TopK, Unique
 from quaver.ops.window import Pool, Window

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from quaver.errors import ModelError
 from quaver.ir import Array, Constant, Dim, DType, Input, Node, TensorType, dims, symbol
 from quaver.ir.types import f32, i64
-from quaver.ops.movement import Broadcast, Concat, DimTensor, Reshape, Transpose
+from quaver.ops.movement import Broadcast, Concat, DimTensor, Iota, Reshape, Slice, Transpose
 from quaver.ops.pointwise import Cast, Elementwise, Where
 from quaver.ops.reductions import Reduce
 
@@ -103,6 +103,52 @@ def channels_first(x: Node) -> Node:
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
     return Concat(axis_index(axis, parts[0].rank))(*parts)
+
+
+def part(x: Node, axis: int, start: Dim, count: Dim) -> Node:
+    return Slice(axis_index(axis, x.rank), start, count)(x)
+
+
+def pick(x: Node, axis: int, index: Dim) -> Node:
+    """One entry of an axis, without that axis."""
+    axis = axis_index(axis, x.rank)
+    return reshape(part(x, axis, index, 1), x.shape[:axis] + x.shape[axis + 1 :])
+
+
+def flip(x: Node, axis: int) -> Node:
+    size = x.shape[axis]
+    return x if size in (0, 1) else Slice(axis_index(axis, x.rank), size - 1, size, -1)(x)
+
+
+def insert_axis(x: Node, axis: int) -> Node:
+    axis = axis_index(axis, x.rank + 1)
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def stack(parts: Sequence[Node], axis: int) -> Node:
+    return concat([insert_axis(x, axis) for x in parts], axis)
+
+
+def along(vector: Node, axis: int, rank: int) -> Node:
+    """A vector shaped to broadcast along one axis of a tensor of this rank."""
+    return reshape(vector, (*vector.shape, *[1] * (rank - 1 - axis_index(axis, rank))))
+
+
+def positions(count: Dim, axis: int = 0, rank: int = 1) -> Node:
+    """0, 1, ..., count - 1 along one axis."""
+    return along(Iota(count)(), axis, rank)
+
+
+def zeros(shape: Sequence[Dim], dtype: DType) -> Node:
+    return broadcast(constant(0, dtype), shape)
+
+
+def clamp(x: Node, low: Operand, high: Operand) -> Node:
+    return apply("min", apply("max", x, low), high)
+
+
+def less(a: Operand, b: Operand) -> Node:
+    return apply("less", a, b)
 
 
 def reduce(kind: str, x: Node, axes: Sequence[int], keep: bool = True) -> Node:

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from quaver.errors import InputError
-from quaver.ir import Array, Feed, Graph, Node, Result, feeds
+from quaver.ir import Array, Arrays, Feed, Graph, Node, Result, feeds
 from quaver.ir.graph import in_order
+from quaver.ops.control import ControlFlow, Run
 
 
 def interpret(graph: Graph, feed: Feed) -> dict[str, Array]:
@@ -38,15 +39,29 @@ def evaluate(
     return [values[node][0] for node in wanted]
 
 
-def evaluate_node(node: Node, inputs: Sequence[Array], sizes: dict[str, int]) -> tuple[Array, ...]:
+def run_subgraph(graph: Graph, arrays: Arrays, sizes: dict[str, int]) -> list[Array]:
+    return evaluate(list(graph.outputs.values()), dict(zip(graph.inputs.values(), arrays)), sizes)
+
+
+def evaluate_node(
+    node: Node, inputs: Sequence[Array], sizes: dict[str, int], run: Run = run_subgraph
+) -> tuple[Array, ...]:
+    """The node's results, which surely have its types. `run` evaluates any subgraphs."""
     feeds.check_conditions(node, sizes)
     try:
+        if not node.op.defines_sizes:
+            feeds.check_room(node.type, sizes)
         with np.errstate(all="ignore"):
-            result = node.op.evaluate(sizes, inputs)
+            if isinstance(node.op, ControlFlow):
+                result: Array | tuple[Array, ...] = node.op.execute(sizes, inputs, run)
+            else:
+                result = node.op.evaluate(sizes, inputs)
+        results = tuple(map(np.asarray, result if isinstance(result, tuple) else (result,)))
+        for declared, array in zip(node.types, results, strict=True):
+            assert array.dtype == declared.dtype, f"{node.op.name}: {array.dtype}, not {declared}"
+            feeds.bind_result(declared, array, sizes)
     except InputError as error:
         raise InputError(f"{node.label}: {error}") from None
-    results = result if isinstance(result, tuple) else (result,)
-    for declared, array in zip(node.types, results):
-        assert array.dtype == declared.dtype, f"{node.op.name} gave {array.dtype}, not {declared}"
-        feeds.bind_result(declared, array, sizes)
+    except MemoryError:
+        raise InputError(f"{node.label}: there is not enough memory for {node.type}") from None
     return results

@@ -13,6 +13,13 @@ class Rearrangement(Op):
     """An operator whose result is a strided view of its one operand."""
 
 
+def _require_sizes(checks: Checks, shape: Shape, known: Shape) -> None:
+    """A formula such as n - 3 is a size only while it is not negative."""
+    for size in shape:
+        if isinstance(size, dims.Expr) and size not in known:
+            checks.at_most(0, size)
+
+
 @dataclass(frozen=True, eq=False)
 class Reshape(Rearrangement):
     shape: Shape
@@ -20,6 +27,7 @@ class Reshape(Rearrangement):
     def infer(self, checks: Checks, inputs: Types) -> TensorType:
         (x,) = inputs
         checks.equal(x.size, dims.product(self.shape))
+        _require_sizes(checks, self.shape, x.shape)
         return TensorType(x.dtype, self.shape)
 
     def evaluate(self, sizes: Sizes, inputs: Arrays) -> Array:
@@ -49,6 +57,7 @@ class Broadcast(Rearrangement):
         for size, wanted in zip(reversed(x.shape), reversed(self.shape)):
             if size != 1:
                 checks.equal(size, wanted)
+        _require_sizes(checks, self.shape, x.shape)
         return TensorType(x.dtype, self.shape)
 
     def evaluate(self, sizes: Sizes, inputs: Arrays) -> Array:
@@ -117,7 +126,10 @@ class Pad(Op):
 
     def evaluate(self, sizes: Sizes, inputs: Arrays) -> Array:
         widths = [dims.evaluate_shape(pair, sizes) for pair in self.widths]
-        return np.pad(inputs[0], np.array(widths), constant_values=self.fill)
+        (x,) = inputs
+        padded = np.full([n + a + b for n, (a, b) in zip(x.shape, widths)], self.fill, x.dtype)
+        padded[tuple(slice(a, a + n) for n, (a, _) in zip(x.shape, widths))] = x
+        return padded
 
 
 @dataclass(frozen=True, eq=False)

@@ -65,6 +65,33 @@ def _gelu_tanh(x: Array) -> Array:
     return np.asarray(x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
 
 
+def _remainder(m: Arithmetic, a: Value, b: Value) -> Value:
+    return a - m.quotient(a, b) * b
+
+
+def _modulo(m: Arithmetic, a: Value, b: Value) -> Value:
+    rest = _remainder(m, a, b)
+    return m.select((rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+
+
+def _log1p(m: Arithmetic, x: Value) -> Value:
+    rounded = x + 1.0  # the second factor makes up for this rounding
+    corrected = transcendental.log(m, rounded) * (x / (rounded - 1.0))
+    return m.select((rounded == 1.0) | (x == math.inf), x, corrected)
+
+
+def _expm1(m: Arithmetic, x: Value) -> Value:
+    series = x * transcendental.polynomial(m, x, [1 / math.factorial(n) for n in range(1, 8)])
+    return m.select(m.abs(x) < 0.25, series, transcendental.exp(m, x) - 1.0)
+
+
+def _power(a: Array, b: Array) -> Array:
+    if a.dtype.kind != "i":
+        return np.asarray(np.power(a, b))
+    # NumPy refuses negative integer powers, which truncate to 0 unless the base is 1 or -1.
+    return np.where((b < 0) & (np.abs(a) != 1), 0, np.power(a, np.where(b < 0, b & 1, b)))
+
+
 _erf = np.vectorize(math.erf, otypes=[f64])
 
 FUNCTIONS: dict[str, Function] = {
@@ -89,7 +116,19 @@ FUNCTIONS: dict[str, Function] = {
     "sigmoid": Function(1, "f", transcendental.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
     "gelu": Function(1, "f", transcendental.gelu, lambda x: x / 2 * (1 + _erf(x / math.sqrt(2)))),
     "gelu_tanh": Function(1, "f", transcendental.gelu_tanh, _gelu_tanh),
-    "pow": Function(2, "fiu", None, np.power),
+    "pow": Function(2, "fiu", None, _power),
+    "log1p": Function(1, "f", _log1p, np.log1p),
+    "expm1": Function(1, "f", _expm1, np.expm1),
+    "remainder": Function(2, "iu", _remainder),  # has the dividend's sign
+    "modulo": Function(2, "iu", _modulo),  # has the divisor's sign
+    "float_remainder": Function(2, "f", None, np.fmod),
+    "float_modulo": Function(2, "f", None, np.mod),
+    "shift_left": Function(2, "iu", None, np.left_shift),
+    "shift_right": Function(2, "iu", None, np.right_shift),
+    **{
+        name: Function(1, "f", None, getattr(np, name))
+        for name in "sin cos tan sinh cosh asin acos atan asinh acosh atanh".split()
+    },
     "and": Function(2, "biu", lambda m, a, b: a & b),
     "or": Function(2, "biu", lambda m, a, b: a | b),
     "xor": Function(2, "biu", lambda m, a, b: a ^ b),
@@ -163,6 +202,10 @@ class Clip(Pointwise):
 
     low: float | None
     high: float | None
+
+    def result_dtype(self, checks: Checks, dtypes: Sequence[DType]) -> DType:
+        checks.require(len(dtypes) == 1 and dtypes[0] != boolean, "takes one tensor of numbers")
+        return dtypes[0]
 
     def compute(self, m: Arithmetic, operands: Sequence[Value]) -> Value:
         (x,) = operands

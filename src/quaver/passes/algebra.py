@@ -4,12 +4,13 @@ import numpy as np
 
 from quaver.ir import Array, Node
 from quaver.ir.rewrite import Rule, Uses
-from quaver.ir.types import boolean
+from quaver.ir.types import boolean, i32, i64
 from quaver.ops import Cast, Clip, Conv, Elementwise, Iota, MatMul, Rearrangement, Where, build
 from quaver.passes import match
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}
 _COMMUTATIVE = ("add", "mul", "max", "min", "and", "or", "xor", "equal")
+_LONGEST_CHAIN = 256  # a merged node keeps every name, so longer chains would take quadratic time
 
 
 def constant_to_the_right(node: Node, uses: Uses) -> Node | None:
@@ -32,10 +33,14 @@ def drop_neutral(node: Node, uses: Uses) -> Node | None:
         case Cast(dtype) if isinstance(x.op, Cast) and x.inputs[0].dtype == dtype:
             exact = np.can_cast(dtype, x.dtype) and (dtype.kind == "f" or dtype.itemsize < 8)
             return x.inputs[0] if exact else None
+        case Elementwise("not") if inner := match.call(x, "not"):
+            return inner[0]
         case Clip(None, None):
             return x
-        case Where() if (choice := match.scalar(x)) is not None:
-            return build.broadcast(node.inputs[1 if choice else 2], node.shape)
+        case Where() if x.value is not None and (x.value.all() or not x.value.any()):
+            return build.broadcast(node.inputs[1 if x.value.all() else 2], node.shape)
+        case Where() if node.inputs[1] is node.inputs[2]:
+            return build.broadcast(node.inputs[1], node.shape)
     return None
 
 
@@ -49,6 +54,14 @@ def positions_are_not_negative(node: Node, uses: Uses) -> Node | None:
     return build.broadcast(build.constant(True), node.shape) if isinstance(x.op, Iota) else None
 
 
+def _counts(x: Node, depth: int = 4) -> bool:
+    """Whether x comes from positions or sizes. Then it may be rounded next, so no bit may move."""
+    if isinstance(x.op, Cast):
+        return x.inputs[0].dtype in (i32, i64)
+    derived = depth > 0 and isinstance(x.op, Elementwise | Rearrangement)
+    return derived and all(y.value is not None or _counts(y, depth - 1) for y in x.inputs)
+
+
 def simpler_function(node: Node, uses: Uses) -> Node | None:
     if not isinstance(node.op, Elementwise) or node.dtype.kind != "f":
         return None
@@ -60,7 +73,8 @@ def simpler_function(node: Node, uses: Uses) -> Node | None:
     if function == "sub":
         return build.add(x, -c)
     if function == "div" and np.isfinite(1 / c).all() and (np.abs(c) < 2.0**100).all():
-        return build.mul(x, 1 / c)
+        exact = (np.abs(np.frexp(c)[0]) == 0.5).all()
+        return build.mul(x, 1 / c) if exact or not _counts(x) else None
     if function in ("max", "min") and number is not None and number == number:
         return Clip(number, None)(x) if function == "max" else Clip(None, number)(x)
     if function == "pow" and number in (2, 3):
@@ -77,12 +91,15 @@ def merge_constants(node: Node, uses: Uses) -> Node | None:
         return None
     for function in ("add", "mul"):
         outer = match.with_constant(node, function)
-        if outer is None or uses[outer[0]] > 1:
+        if outer is None or uses[outer[0]] > 1 or len(outer[0].sources) > _LONGEST_CHAIN:
             continue
         middle, c = outer
         if inner := match.with_constant(middle, function):
             merged = inner[1] + c if function == "add" else inner[1] * c
-            if merged.size <= max(c.size, inner[1].size) and np.isfinite(merged).all():
+            lost = (
+                function == "mul" and ((abs(merged) < 2.0**-100) & (c != 0) & (inner[1] != 0)).any()
+            )
+            if merged.size <= max(c.size, inner[1].size) and np.isfinite(merged).all() and not lost:
                 return build.apply(function, inner[0], merged).standing_for(middle, node)
         # Only where weights take the factor: elsewhere `(x - mean) * gain` would lose digits.
         inner = match.with_constant(middle, "add")
@@ -95,6 +112,8 @@ def merge_constants(node: Node, uses: Uses) -> Node | None:
 def _scaled_weights(product: Node, factor: Array, uses: Uses) -> Node | None:
     """The product with a per-output factor folded into its constant weights."""
     if not isinstance(product.op, Conv | MatMul) or uses[product] > 1:
+        return None
+    if len(product.sources) > _LONGEST_CHAIN:
         return None
     x, weights = product.inputs
     if weights.value is None or not match.along_last_axis(factor) or not np.isfinite(factor).all():
@@ -113,7 +132,8 @@ def merge_clips(node: Node, uses: Uses) -> Node | None:
     if isinstance(node.op, Clip) and isinstance(inner := node.inputs[0].op, Clip):
         lows = [x for x in (inner.low, node.op.low) if x is not None]
         highs = [x for x in (inner.high, node.op.high) if x is not None]
-        if not lows or not highs or max(lows) <= min(highs):
+        overlap = not lows or not highs or max(lows) <= min(highs)
+        if overlap and len(node.inputs[0].sources) <= _LONGEST_CHAIN:
             merged = Clip(max(lows, default=None), min(highs, default=None))
             return merged(*node.inputs[0].inputs).standing_for(node.inputs[0], node)
     return None

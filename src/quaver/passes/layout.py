@@ -28,6 +28,7 @@ from quaver.ops import (
     Transpose,
     build,
 )
+from quaver.ops.reductions import RowOp
 from quaver.passes import match
 
 
@@ -91,11 +92,13 @@ def gather_as_slice(node: Node, uses: Uses) -> Node | None:
         return None
     axis, (x, indices) = node.op.axis, node.inputs
     if (index := match.scalar(indices)) is not None:
+        if dims.at_most(x.shape[axis], int(index if index >= 0 else ~index)):
+            return None  # refused when it is run, with the usual message
         start = int(index) + (x.shape[axis] if index < 0 else 0)
         return build.reshape(Slice(axis, start, 1)(x), node.shape)
     while isinstance(indices.op, Reshape):
         (indices,) = indices.inputs
-    if isinstance(indices.op, Iota):
+    if isinstance(indices.op, Iota) and not dims.at_most(x.shape[axis] + 1, indices.op.count):
         return build.reshape(Slice(axis, 0, indices.op.count)(x), node.shape)
     return None
 
@@ -105,10 +108,8 @@ def sink_transpose(node: Node, uses: Uses) -> Node | None:
     if not isinstance(node.op, Pointwise | Concat | Pad | Slice | Reduce | Gather):
         return None
     operands = node.inputs[:1] if isinstance(node.op, Gather) else node.inputs
-    orders = [x.op.order for x in operands if isinstance(x.op, Transpose) and x.rank == node.rank]
-    if not orders:
+    if (order := _order_to_sink(node, operands)) is None:
         return None
-    order = orders[0]
     inverse = [int(axis) for axis in np.argsort(order)]
     op = node.op
     match op:
@@ -124,26 +125,39 @@ def sink_transpose(node: Node, uses: Uses) -> Node | None:
             op = replace(op, affine=replace(op.affine, axis=order[axis]))
         case Pointwise() if any(p.size > 1 for p in op.parameters(node.rank)):
             return None
-    if not _worth_sinking(node, operands, order):
-        return None
-    moved = [
-        x if x.rank == 0 else build.transpose(build.with_rank(x, node.rank), inverse)
-        for x in operands
-    ]
-    return build.transpose(op(*moved, *node.inputs[len(operands) :]), order)
+    moved = tuple(_turned(x, inverse) if x.rank else x for x in operands)
+    result = op(*moved, *node.inputs[len(operands) :])
+    if _order_to_sink(result, moved) is not None:
+        return None  # the transposes would only change sides, again and again
+    return build.transpose(result, order)
 
 
-def _worth_sinking(node: Node, operands: tuple[Node, ...], order: tuple[int, ...]) -> bool:
-    """Not when it would turn a full-size operand, such as a residual stream, the other way."""
-    turned = sum(isinstance(x.op, Transpose) and x.op.order == order for x in operands)
+def _channels_first(rank: int) -> tuple[int, ...] | None:
+    return (0, rank - 1, *range(1, rank - 1)) if rank > 3 else None
+
+
+def _turned(x: Node, order: list[int]) -> Node:
+    if isinstance(x.op, Transpose) and x.rank == len(order):
+        return build.transpose(x.inputs[0], [x.op.order[axis] for axis in order])
+    x = build.with_rank(x, len(order))
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    if moved == sorted(moved):
+        return build.reshape(x, [x.shape[axis] for axis in order])
+    return build.transpose(x, order)
+
+
+def _order_to_sink(node: Node, operands: tuple[Node, ...]) -> tuple[int, ...] | None:
+    """None if it would turn a full-size operand, such as a residual stream, the other way."""
+    orders = [x.op.order for x in operands if isinstance(x.op, Transpose) and x.rank == node.rank]
+    if _channels_first(node.rank) in orders:
+        return _channels_first(node.rank)
     whole = [
         x
         for x in operands
         if x.value is None and not isinstance(x.op, Transpose | Dequantize | Broadcast)
         if isinstance(node.op, Concat) or x.shape == node.shape
     ]
-    channels_first = order == (0, node.rank - 1, *range(1, node.rank - 1)) and node.rank > 3
-    return turned > len(whole) or channels_first
+    return orders[0] if orders and orders.count(orders[0]) > len(whole) else None
 
 
 def sink_broadcast(node: Node, uses: Uses) -> Node | None:
@@ -154,6 +168,24 @@ def sink_broadcast(node: Node, uses: Uses) -> Node | None:
     if tuple(small) == node.inputs:
         return None
     return build.broadcast(node.op(*small), node.shape)
+
+
+def extreme_of_copies(node: Node, uses: Uses) -> Node | None:
+    """The largest or smallest entry is found before stretching."""
+    if not isinstance(node.op, Reduce) or node.op.kind not in ("max", "min"):
+        return None
+    (x,) = node.inputs
+    if not isinstance(x.op, Broadcast) or not all(dims.at_most(1, size) for size in x.shape):
+        return None
+    return build.broadcast(node.op(build.with_rank(x.inputs[0], x.rank)), node.shape)
+
+
+def rows_under_reshape(node: Node, uses: Uses) -> Node | None:
+    """Opset converters flatten the operand of a Softmax, which would hide attention."""
+    if not isinstance(node.op, RowOp) or not isinstance(node.inputs[0].op, Reshape):
+        return None
+    (x,) = node.inputs[0].inputs
+    return build.reshape(node.op(x), node.shape) if x.shape[-1:] == node.shape[-1:] else None
 
 
 def pad_into_conv(node: Node, uses: Uses) -> Node | None:
@@ -179,5 +211,7 @@ LAYOUT: list[Rule] = [
     gather_as_slice,
     sink_transpose,
     sink_broadcast,
+    extreme_of_copies,
+    rows_under_reshape,
     pad_into_conv,
 ]

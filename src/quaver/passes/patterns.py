@@ -6,6 +6,8 @@ multiplication, and small powers as products.
 
 import math
 
+import numpy as np
+
 from quaver.ir import Node
 from quaver.ir.graph import in_order
 from quaver.ir.rewrite import Rule, Uses
@@ -13,9 +15,11 @@ from quaver.ir.types import f32
 from quaver.ops import (
     Attention,
     Broadcast,
+    Clip,
     LayerNorm,
     MatMul,
     Reduce,
+    Reshape,
     Softmax,
     Transpose,
     Where,
@@ -23,7 +27,8 @@ from quaver.ops import (
 )
 from quaver.passes import match
 
-_MASKING = -1e20  # adding this much to a score is the same as replacing it
+_MASKING = -1e9  # adding this much to a score is the same as replacing it
+_MOST_BIASES = 8
 
 
 def _replacing(new: Node, old: Node, *operands: Node) -> Node:
@@ -50,12 +55,48 @@ def layer_norm(node: Node, uses: Uses) -> Node | None:
     difference, shifted = match.call(centred, "sub"), match.with_constant(root[0], "add")
     if not difference or not shifted or shifted[1].size != 1:
         return None
-    x, squares = difference[0], _row_mean_of(shifted[0])
-    if _row_mean_of(difference[1]) is not x or not squares:
-        return None
-    if match.call(squares, "mul") != (centred, centred):
+    x, mean = difference
+    if _row_mean_of(mean) is not x or not _is_variance(shifted[0], x, mean):
         return None
     return _replacing(LayerNorm(shifted[1].item())(x), node)
+
+
+def _square_root_of(node: Node | None) -> Node | None:
+    factors = match.call(node, "mul") if node else None
+    return factors[0] if factors and factors[0] is factors[1] else None
+
+
+def _is_variance(node: Node, x: Node, mean: Node) -> bool:
+    """mean((x - mean)^2), or mean(x^2) - mean^2, which Flax also keeps from going below 0."""
+    if centred := _square_root_of(_row_mean_of(node)):
+        return match.call(centred, "sub") == (x, mean)
+    if isinstance(node.op, Clip) and (node.op.low, node.op.high) == (0, None):
+        (node,) = node.inputs
+    if not (moments := match.call(node, "sub")):
+        return False
+    return _square_root_of(_row_mean_of(moments[0])) is x and _square_root_of(moments[1]) is mean
+
+
+def centre_first(node: Node, uses: Uses) -> Node | None:
+    """TensorFlow's `x * k + (shift - mean * k)` becomes `(x - mean) * k + shift`."""
+    for scaled, rest in match.either_order(node, "add"):
+        shift, offset = match.call(rest, "sub") or (None, None)
+        for x, k in match.either_order(scaled, "mul") if shift and offset else ():
+            assert shift and offset
+            for mean, same in match.either_order(offset, "mul"):
+                if same is k and _row_mean_of(mean) is x:
+                    return build.add(build.mul(build.sub(x, mean), k), shift)
+    return None
+
+
+def gain_last(node: Node, uses: Uses) -> Node | None:
+    """`(x - mean) * (inverse deviation * gain)` normalises first."""
+    for centred, factor in match.either_order(node, "mul"):
+        parts = match.call(factor, "mul")
+        if parts and parts[1].value is not None and match.call(centred, "sub"):
+            if normalised := layer_norm(build.mul(centred, parts[0]), uses):
+                return build.mul(normalised, parts[1])
+    return None
 
 
 def _factors(node: Node, depth: int = 3) -> tuple[float, list[Node]]:
@@ -92,18 +133,44 @@ def _is_tanh_argument(node: Node, x: Node) -> bool:
 def gelu(node: Node, uses: Uses) -> Node | None:
     if node.dtype.kind != "f" or not match.call(node, "mul"):
         return None
-    coefficient, factors = _factors(node, 2)
-    if coefficient != 0.5 or len(factors) != 2:
-        return None
-    for x, gate in (factors, factors[::-1]):
-        shifted = match.with_constant(gate, "add")
-        if not shifted or not (shifted[1] == 1).all() or x.shape != node.shape:
-            continue
-        if (erf := match.call(shifted[0], "erf")) and _is_multiple(erf[0], math.sqrt(0.5), x):
-            return _replacing(build.apply("gelu", x), node)
-        if (tanh := match.call(shifted[0], "tanh")) and _is_tanh_argument(tanh[0], x):
-            return _replacing(build.apply("gelu_tanh", x), node)
+    for depth in (1, 2):  # x may itself be a product
+        coefficient, factors = _factors(node, depth)
+        for x, gate in (factors, factors[::-1]) if len(factors) == 2 else ():
+            if x.shape == node.shape and (function := _gelu_kind(x, gate, coefficient)):
+                return _replacing(build.apply(function, x), node, *x.inputs)
     return None
+
+
+def _gelu_kind(x: Node, gate: Node, coefficient: float) -> str | None:
+    """Reads `coefficient * gate` as (1 + erf) / 2 or (1 + tanh) / 2, wherever the half is."""
+    gate, outer = _unscaled(gate)
+    shifted = match.with_constant(gate, "add")
+    if not shifted or not (shifted[1] * coefficient * outer == 0.5).all():
+        return None
+    curve, inner = _unscaled(shifted[0])
+    if coefficient * outer * inner != 0.5:
+        return None
+    if (erf := match.call(curve, "erf")) and _is_multiple(erf[0], math.sqrt(0.5), x):
+        return "gelu"
+    if (tanh := match.call(curve, "tanh")) and _is_tanh_argument(tanh[0], x):
+        return "gelu_tanh"
+    return None
+
+
+def log_softmax(node: Node, uses: Uses) -> Node | None:
+    """In `log(sum(exp(x - max x)))` the largest term, 1, would round the small ones away."""
+    (total,) = match.call(node, "log") or (node,)
+    if total is node or not isinstance(total.op, Reduce) or total.op.kind != "sum":
+        return None
+    (powers,), axes = total.inputs, total.op.axes
+    (shifted,) = match.call(powers, "exp") or (node,)
+    x, top = match.call(shifted, "sub") or (node, node)
+    if top.op.key != Reduce("max", axes).key or top.inputs[0] is not x:
+        return None
+    is_top = build.apply("equal", shifted, 0)
+    ties = build.sub(build.reduce("sum", build.cast(is_top, x.dtype), axes), 1)
+    rest = build.reduce("sum", build.where(is_top, 0, powers), axes)
+    return build.apply("log1p", build.add(ties, rest))
 
 
 def _unscaled(node: Node) -> tuple[Node, float]:
@@ -111,15 +178,15 @@ def _unscaled(node: Node) -> tuple[Node, float]:
     return (found[0], found[1].item()) if found and found[1].size == 1 else (node, 1.0)
 
 
-def _scores(node: Node, uses: Uses) -> tuple[Node, float, list[Node]] | None:
+def _scores(node: Node, uses: Uses, depth: int = 0) -> tuple[Node, float, list[Node]] | None:
     """Reads a node as `product * scale + sum(biases)`."""
-    if uses[node] > 1:
+    if uses[node] > 1 or depth > _MOST_BIASES:
         return None
     inner, scale = _unscaled(node)
     if isinstance(inner.op, MatMul) and uses[inner] == 1:
         return inner, scale, []
     for a, bias in match.either_order(node, "add"):
-        if a.shape == node.shape and (found := _scores(a, uses)):
+        if a.shape == node.shape and (found := _scores(a, uses, depth + 1)):
             return found[0], found[1], [*found[2], bias]
     if isinstance(node.op, Where):
         condition, *branches = node.inputs
@@ -128,26 +195,41 @@ def _scores(node: Node, uses: Uses) -> tuple[Node, float, list[Node]] | None:
             fill = match.scalar(other.inputs[0] if isinstance(other.op, Broadcast) else other)
             if fill is None or fill > _MASKING or branches[kept].shape != node.shape:
                 continue
-            if found := _scores(branches[kept], uses):
+            if found := _scores(branches[kept], uses, depth + 1):
                 biases = (fill, 0.0) if kept else (0.0, fill)
                 return found[0], found[1], [*found[2], build.where(condition, *biases)]
     return None
+
+
+def _tests_all_masked(guard: Node, bias: Node) -> bool:
+    """`max(bias) == -inf` along the keys, as in the body of ONNX's Attention."""
+    if guard.value is not None and bias.value is not None and bias.rank:
+        return np.array_equal(guard.value, (bias.value == -math.inf).all(-1, keepdims=True))
+    guard, bias = (x.inputs[0] if isinstance(x.op, Broadcast) else x for x in (guard, bias))
+    largest, limit = match.call(guard, "equal") or (guard, guard)
+    if match.scalar(limit) != -math.inf or not isinstance(largest.op, Reduce):
+        return False
+    (tested,) = largest.inputs
+    if isinstance(tested.op, Reshape) and tested.shape[-bias.rank :] == bias.shape:
+        tested = tested if tested is bias else tested.inputs[0]
+    return largest.op.key == Reduce("max", (largest.rank - 1,)).key and tested is bias
 
 
 def attention(node: Node, uses: Uses) -> Node | None:
     if not isinstance(node.op, MatMul) or node.dtype != f32 or uses[node.inputs[0]] > 1:
         return None
     weights, value = node.inputs
-    guarded = isinstance(weights.op, Where) and match.scalar(weights.inputs[1]) == 0
-    if guarded:
-        if match.call(weights.inputs[0], "is_nan") != weights.inputs[2:]:
-            return None
-        weights = weights.inputs[2]
-    if not isinstance(weights.op, Softmax) or uses[weights] > 1 + guarded:
+    guard = None
+    if isinstance(weights.op, Where) and match.scalar(weights.inputs[1]) == 0:
+        guard, _, weights = weights.inputs
+    tests_nan = guard is not None and match.call(guard, "is_nan") == (weights,)
+    if not isinstance(weights.op, Softmax) or uses[weights] > 1 + tests_nan:
         return None
     if not (found := _scores(weights.inputs[0], uses)):
         return None
     product, scale, biases = found
+    if guard and not tests_nan and not (len(biases) == 1 and _tests_all_masked(guard, biases[0])):
+        return None
     (query, query_scale), (turned, key_scale) = map(_unscaled, product.inputs)
     key = build.move_axis(turned, -1, -2)
     if isinstance(turned.op, Transpose):  # a scale may sit under the transpose
@@ -158,10 +240,10 @@ def attention(node: Node, uses: Uses) -> Node | None:
     while len(biases) > 1:
         biases = [build.add(*biases[:2]), *biases[2:]]
     small = [x.inputs[0] if isinstance(x.op, Broadcast) else x for x in biases]
-    fused = Attention(scale * query_scale * key_scale, guarded)(query, key, value, *small)
+    fused = Attention(scale * query_scale * key_scale, guard is not None)(query, key, value, *small)
     if fused.shape != node.shape:
         return None
     return fused.standing_for(product, weights, node)
 
 
-PATTERNS: list[Rule] = [layer_norm, gelu, attention]
+PATTERNS: list[Rule] = [layer_norm, centre_first, gain_last, gelu, log_softmax, attention]

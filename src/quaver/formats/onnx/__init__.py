@@ -1,8 +1,14 @@
 """ONNX in and out. Protobuf and opsets stop here."""
 
-from quaver.formats.onnx import elementwise, layers, quantized, shapes
-from quaver.formats.onnx import quantized_contrib as quantized_contrib
+import importlib
+
 from quaver.formats.onnx.importer import import_model, read_onnx
 
+__all__ = ["import_model", "read_onnx"]
+
 # The modules of converters register themselves on import.
-__all__ = ["elementwise", "import_model", "layers", "quantized", "read_onnx", "shapes"]
+for _module in """
+    contrib control einsum elementwise indexing layers normalization numerical padding pooling
+    quantized quantized_contrib recurrent reductions resize sampling selection sequences shapes
+""".split():
+    importlib.import_module(f"{__name__}.{_module}")

@@ -1,17 +1,22 @@
-"""Converters for ONNX's elementwise operators and reductions."""
+"""Converters for ONNX's elementwise operators and activations."""
 
 import functools
-from collections.abc import Sequence
+import math
 
-import onnx
+from onnx import TensorProto
 
-from quaver.formats.onnx.registry import Call, converts, known_ints
+from quaver.errors import ModelError
+from quaver.formats.onnx.registry import Call, Value, choice, converts, known_value
+from quaver.formats.onnx.tensors import element_dtype, stored_dtype
 from quaver.ir import Node
-from quaver.ops import Clip, build
+from quaver.ir.types import f16, f64
+from quaver.ops import Clip, Reinterpret, build
 
+_SAME_NAME = """Add Sub Mul Div Neg Abs Sign Sqrt Floor Ceil Round Exp Log Expm1 Log1p Erf Tanh
+    Sigmoid Sin Cos Tan Sinh Cosh Asin Acos Atan Asinh Acosh Atanh And Or Xor Not Equal Less"""
 _DIRECT = {
-    **{name: name.lower() for name in "Add Sub Mul Div Neg Abs Sign Sqrt Floor Ceil Round".split()},
-    **{name: name.lower() for name in "Exp Log Erf Tanh Sigmoid And Or Xor Not Equal Less".split()},
+    **{name: name.lower() for name in _SAME_NAME.split()},
+    **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor", "Not")},
     "LessOrEqual": "less_equal",
     "IsNaN": "is_nan",
 }
@@ -27,25 +32,82 @@ def greater(call: Call, a: Node, b: Node) -> Node:
     return build.apply("less" if call.operator == "Greater" else "less_equal", b, a)
 
 
-@converts("Sum", "Max", "Min")
+@converts("Sum", "Mean", "Max", "Min")
 def variadic(call: Call, *operands: Node) -> Node:
-    function = {"Sum": "add", "Max": "max", "Min": "min"}[call.operator]
-    return functools.reduce(lambda a, b: build.apply(function, a, b), operands)
+    function = {"Max": "max", "Min": "min"}.get(call.operator, "add")
+    result = functools.reduce(lambda a, b: build.apply(function, a, b), operands)
+    return build.div(result, len(operands)) if call.operator == "Mean" else result
 
 
 @converts("Pow")
 def power(call: Call, x: Node, exponent: Node) -> Node:
+    if x.dtype.kind != "f" and exponent.dtype.kind == "f":
+        return build.cast(power(call, build.cast(x, f64), exponent), x.dtype)
     return build.apply("pow", x, build.cast(exponent, x.dtype))
 
 
+@converts("Reciprocal")
+def reciprocal(call: Call, x: Node) -> Node:
+    return build.div(1, x)
+
+
+@converts("Mod")
+def mod(call: Call, a: Node, b: Node, *, fmod: int = 0) -> Node:
+    function = "remainder" if fmod else "modulo"
+    return build.apply(f"float_{function}" if a.dtype.kind == "f" else function, a, b)
+
+
+@converts("BitShift")
+def bit_shift(call: Call, x: Node, by: Node, *, direction: str) -> Node:
+    return build.apply(f"shift_{choice(direction, 'direction', 'LEFT', 'RIGHT').lower()}", x, by)
+
+
+@converts("IsInf")
+def is_inf(call: Call, x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> Node:
+    negative = build.apply("equal", x, -math.inf if detect_negative else math.nan)
+    positive = build.apply("equal", x, math.inf if detect_positive else math.nan)
+    return build.apply("or", negative, positive)
+
+
 @converts("Identity")
-def identity(call: Call, x: Node) -> Node:
+def identity(call: Call, x: Value) -> Value:
     return x
 
 
+@converts("Dropout")
+def dropout(
+    call: Call,
+    x: Node,
+    ratio: Node | float | None = None,
+    training_mode: Node | None = None,
+    *,
+    seed: int = 0,
+) -> list[Node]:
+    training = training_mode is not None and known_value(training_mode, "training mode").any()
+    if training and (not isinstance(ratio, Node) or known_value(ratio, "ratio").any()):
+        raise ModelError("it drops values at random; export the model in eval mode")
+    kept = build.constant(True, x.dtype if call.opset < 10 else None)
+    return [x, build.broadcast(kept, x.shape)]
+
+
 @converts("Cast")
-def cast(call: Call, x: Node, *, to: int, saturate: int = 1) -> Node:
-    return build.cast(x, onnx.helper.tensor_dtype_to_np_dtype(to))
+def cast(call: Call, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
+    return build.cast(x, element_dtype(to))
+
+
+@converts("CastLike")
+def cast_like(
+    call: Call, x: Node, like: Node, *, saturate: int = 1, round_mode: str = "up"
+) -> Node:
+    return build.cast(x, like.dtype)
+
+
+@converts("BitCast")
+def bit_cast(call: Call, x: Node, *, to: int) -> Node:
+    if call.widened[0] not in (None, TensorProto.FLOAT16):
+        raise ModelError("the bits of a bfloat16 tensor are not kept")
+    bits = Reinterpret(stored_dtype(to))(build.cast(x, f16) if call.widened[0] else x)
+    return build.cast(bits, element_dtype(to))
 
 
 @converts("Where")
@@ -62,25 +124,64 @@ def relu(call: Call, x: Node) -> Node:
 def clip(
     call: Call, x: Node, min: Node | float | None = None, max: Node | float | None = None
 ) -> Node:
-    x = x if min is None else build.apply("max", x, min)
-    return x if max is None else build.apply("min", x, max)
+    for function, bound in (("max", min), ("min", max)):
+        if bound is not None:
+            scalar = build.reshape(bound, ()) if isinstance(bound, Node) else bound
+            x = build.apply(function, x, scalar)
+    return x
 
 
 @converts("Gelu")
 def gelu(call: Call, x: Node, *, approximate: str = "none") -> Node:
-    return build.apply("gelu_tanh" if approximate == "tanh" else "gelu", x)
+    exact = choice(approximate, "approximation", "none", "tanh") == "none"
+    return build.apply("gelu" if exact else "gelu_tanh", x)
 
 
-@converts("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd")
-def reduce(
-    call: Call,
-    x: Node,
-    axes: Node | Sequence[int] | None = None,
-    *,
-    keepdims: int = 1,
-    noop_with_empty_axes: int = 0,
-) -> Node:
-    chosen = [] if axes is None else known_ints(axes, "axes")
-    if not chosen and not noop_with_empty_axes:
-        chosen = list(range(x.rank))
-    return build.reduce(call.operator.removeprefix("Reduce").lower(), x, chosen, bool(keepdims))
+def _below_zero(x: Node, replacement: Node) -> Node:
+    return build.where(build.less(x, 0), replacement, x)
+
+
+@converts("LeakyRelu", "PRelu")
+def leaky_relu(call: Call, x: Node, alpha: Node | float = 0.01) -> Node:
+    return _below_zero(x, build.mul(x, alpha))
+
+
+@converts("Elu")
+def elu(call: Call, x: Node, *, alpha: float = 1.0) -> Node:
+    return _below_zero(x, build.mul(build.apply("expm1", x), alpha))
+
+
+@converts("Selu")
+def selu(call: Call, x: Node, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Node:
+    return build.mul(elu(call, x, alpha=alpha), gamma)
+
+
+@converts("Celu")
+def celu(call: Call, x: Node, *, alpha: float = 1.0) -> Node:
+    return _below_zero(x, build.mul(build.apply("expm1", build.div(x, alpha)), alpha))
+
+
+@converts("ThresholdedRelu")
+def thresholded_relu(call: Call, x: Node, *, alpha: float = 1.0) -> Node:
+    return build.where(build.less(alpha, x), x, 0)
+
+
+@converts("HardSigmoid")
+def hard_sigmoid(call: Call, x: Node, *, alpha: float = 0.2, beta: float = 0.5) -> Node:
+    return Clip(0, 1)(build.add(build.mul(x, alpha), beta))
+
+
+@converts("HardSwish")
+def hard_swish(call: Call, x: Node) -> Node:
+    return build.mul(x, hard_sigmoid(call, x, alpha=1 / 6))
+
+
+@converts("Softplus")
+def softplus(call: Call, x: Node) -> Node:
+    small = build.apply("exp", build.apply("neg", build.apply("abs", x)))  # never overflows
+    return build.add(relu(call, x), build.apply("log1p", small))
+
+
+@converts("Softsign")
+def softsign(call: Call, x: Node) -> Node:
+    return build.div(x, build.add(build.apply("abs", x), 1))

@@ -1,21 +1,21 @@
-"""Walks an ONNX model, converting each node and folding shape arithmetic as it goes."""
+"""Turns an ONNX file or model into a simplified graph."""
 
-import inspect
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import numpy_helper
 
 from quaver.errors import ModelError
-from quaver.formats.onnx.registry import CONVERTERS, Call
-from quaver.ir import Dim, Graph, Node, symbol
-from quaver.ir.rewrite import Rewriter
+from quaver.formats.onnx import survey
+from quaver.formats.onnx.region import Region
+from quaver.formats.onnx.registry import NotConstant
+from quaver.formats.onnx.scope import Scope, Shared
+from quaver.formats.onnx.tensors import HALVES, NIBBLES, Tensors, element_dtype, stored_dtype
+from quaver.ir import Dim, Feed, Graph, Input, Node, symbol
+from quaver.ir.graph import in_order
 from quaver.ops import build
-from quaver.passes.folding import FOLDING
 from quaver.passes.simplify import simplify
 
 Shapes = Mapping[str, Sequence[int | str | None]]
@@ -23,110 +23,140 @@ Shapes = Mapping[str, Sequence[int | str | None]]
 
 def read_onnx(path: Path, shapes: Shapes | None = None) -> Graph:
     try:
-        model = onnx.load(path, format="protobuf")
-    except (DecodeError, onnx.checker.ValidationError, OSError) as error:
-        raise ModelError(f"{path} is not a readable ONNX model: {error}") from error
-    if not model.graph.output:
-        raise ModelError(f"{path} is not an ONNX model: it has no outputs")
-    graph = _convert(model, shapes or {})
-    del model  # the graph has its own copy of the weights
-    return simplify(graph)
+        model = _parse(path)
+        graph = _convert(model, shapes or {}, {}, Tensors(path))
+        del model  # the graph has its own copy of the weights
+        return simplify(graph)
+    except ModelError as error:
+        raise ModelError(f"cannot load {path}: {error}") from error.__cause__
 
 
-def import_model(model: onnx.ModelProto, shapes: Shapes | None = None) -> Graph:
-    return simplify(_convert(model, shapes or {}))
+def import_model(
+    model: onnx.ModelProto, shapes: Shapes | None = None, constants: Feed | None = None
+) -> Graph:
+    """`constants` gives values to some inputs, which the graph then no longer takes."""
+    return simplify(_convert(model, shapes or {}, constants or {}, Tensors()))
 
 
-def _convert(model: onnx.ModelProto, shapes: Shapes) -> Graph:
-    _refuse_unsupported(model.graph)
-    opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
-    values = {t.name: build.constant(numpy_helper.to_array(t)) for t in model.graph.initializer}
-    inputs = {
-        info.name: _input(info, shapes.get(info.name))
-        for info in model.graph.input
-        if info.name not in values
-    }
-    if unknown := [name for name in shapes if name not in inputs]:
-        raise ModelError(f"{unknown[0]!r} is not an input; the model takes {', '.join(inputs)}")
-    values.update(inputs)
-    folder = Rewriter(FOLDING)
-    for proto in model.graph.node:
-        name = proto.name or proto.output[0]
-        try:
-            results = _convert_node(proto, values, opsets)
-            values.update(zip(proto.output, folder.visit(results, (name,))))
-        except ModelError as error:
-            raise ModelError(f"{proto.op_type} node {name!r}: {error}") from None
-    return Graph(inputs, {info.name: _lookup(values, info.name) for info in model.graph.output})
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
-def _refuse_unsupported(graph: onnx.GraphProto) -> None:
-    missing = Counter(
-        f"{node.domain}.{node.op_type}".lstrip(".")
-        for node in graph.node
-        if (_domain(node.domain), node.op_type) not in CONVERTERS
-    )
-    if missing:
-        listed = ", ".join(f"{name} (x{count})" for name, count in sorted(missing.items()))
-        raise ModelError(f"unsupported operators: {listed}; export the model without them")
-
-
-def _input(info: onnx.ValueInfoProto, pinned: Sequence[int | str | None] | None) -> Node:
-    tensor = info.type.tensor_type
-    if not info.type.HasField("tensor_type"):
-        raise ModelError(f"input {info.name!r} is not a tensor")
-    if not tensor.HasField("shape") and pinned is None:
-        raise ModelError(f"input {info.name!r} has no shape; give it one with `shapes`")
-    shape: list[Dim] = [
-        dim.dim_value
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        else symbol(dim.dim_param if dim.dim_param.isidentifier() else f"{info.name}_{axis}")
-        for axis, dim in enumerate(tensor.shape.dim)
-    ]
-    if pinned is not None:
-        if not tensor.HasField("shape"):
-            shape = [symbol(f"{info.name}_{axis}") for axis in range(len(pinned))]
-        if len(pinned) != len(shape):
-            raise ModelError(f"input {info.name!r} has {len(shape)} axes, not {len(pinned)}")
-        shape = [
-            dim if size is None else symbol(size) if isinstance(size, str) else size
-            for dim, size in zip(shape, pinned)
-        ]
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    return build.placeholder(info.name, shape, dtype)
-
-
-def _lookup(values: Mapping[str, Node], name: str) -> Node:
-    if name not in values:
-        raise ModelError(f"nothing defines the tensor {name!r}")
-    return values[name]
-
-
-def _convert_node(
-    proto: onnx.NodeProto, values: Mapping[str, Node], opsets: Mapping[str, int]
-) -> list[Node]:
-    domain = _domain(proto.domain)
-    converter = CONVERTERS[domain, proto.op_type]
-    call = Call(proto.op_type, opsets.get(domain, 1), len(proto.output))
-    inputs = [_lookup(values, name) if name else None for name in proto.input]
-    attributes = {attribute.name: _attribute(attribute) for attribute in proto.attribute}
+def _parse(path: Path) -> onnx.ModelProto:
     try:
-        inspect.signature(converter).bind(call, *inputs, **attributes)
-    except TypeError as error:
-        raise ModelError(f"its inputs or attributes are not supported: {error}") from None
-    result = converter(call, *inputs, **attributes)
-    results = [result] if isinstance(result, Node) else list(result)
-    if any(proto.output[len(results) :]):
-        raise ModelError(f"only its first {len(results)} outputs are supported")
-    return results
+        if path.stat().st_size >= 2**31:
+            raise ModelError("an ONNX file cannot pass 2 GiB; save its weights as external data")
+        return onnx.ModelProto.FromString(path.read_bytes())
+    except OSError as error:
+        raise ModelError(error.strerror or str(error)) from None
+    except (DecodeError, UnicodeDecodeError):
+        raise ModelError("it is truncated, corrupt, or not an ONNX model") from None
 
 
-def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    if isinstance(value, onnx.TensorProto):
-        return numpy_helper.to_array(value)
-    return value.decode() if isinstance(value, bytes) else value
+def model_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that a caller must feed. Old exporters list the weights as inputs too."""
+    stored = {tensor.name for tensor in model.graph.initializer}
+    stored.update(tensor.values.name for tensor in model.graph.sparse_initializer)
+    return [info for info in model.graph.input if info.name not in stored]
+
+
+def _convert(model: onnx.ModelProto, shapes: Shapes, constants: Feed, tensors: Tensors) -> Graph:
+    if not model.graph.output:
+        raise ModelError("it has no outputs, so it is truncated or not an ONNX model")
+    survey.survey(model)
+    infos = model_inputs(model)
+    names = [info.name for info in infos]
+    if not all(isinstance(x.name, str) for x in (*infos, *model.graph.output)):
+        raise ModelError("the name of an input or output is not valid UTF-8")
+    if len(set(names)) < len(names):
+        raise ModelError(f"two inputs have the name {max(names, key=names.count)!r}")
+    if unknown := [name for name in shapes if name not in names]:
+        raise ModelError(f"{unknown[0]!r} is not an input; the model takes {', '.join(names)}")
+    for info in (*infos, *model.graph.output):
+        _check_boundary(info)
+    region = Region()
+    scope = Scope(Shared(tensors, survey.functions_of(model)), region, survey.opsets_of(model))
+    scope.store(model.graph)
+    pinned = _pinned_symbols(infos, shapes)
+    for info in infos:
+        element = info.type.tensor_type.elem_type
+        if info.name in constants:
+            node = build.constant(np.array(constants[info.name]))
+        else:
+            shape = _input_shape(info, shapes.get(info.name), pinned)
+            node = build.placeholder(info.name, shape, stored_dtype(element))
+            region.inputs.append(node)
+        scope.values[info.name] = region.fold(build.cast(node, element_dtype(element)))
+        if element in HALVES:
+            scope.widened[info.name] = element
+    try:
+        scope.convert(model.graph.node)
+    except NotConstant as error:
+        if not any(isinstance(node.op, Input) for node in in_order(error.nodes)):
+            error.nodes = list(region.read)  # it depends on the inputs only through sizes
+        raise
+    region.sources = ()
+    return region.close({info.name: _output(scope, info) for info in model.graph.output})
+
+
+def _check_boundary(info: onnx.ValueInfoProto) -> None:
+    kind = info.type.WhichOneof("value")
+    if kind not in ("tensor_type", None):
+        raise ModelError(
+            f"{info.name!r} is of {kind.replace('_', ' ')}, but inputs and outputs must be tensors"
+        )
+    if element := info.type.tensor_type.elem_type:
+        try:
+            stored_dtype(element)
+        except ModelError as error:
+            raise ModelError(f"{info.name!r}: {error} as inputs or outputs") from None
+
+
+def _is_named(dim: onnx.TensorShapeProto.Dimension) -> bool:
+    """Placeholders such as "?" and "None" do not say that two sizes are equal."""
+    name = dim.dim_param
+    return isinstance(name, str) and name.isidentifier() and name not in ("None", "unk")
+
+
+def _as_dim(size: int | str) -> Dim:
+    return symbol(size) if isinstance(size, str) else int(size)
+
+
+def _pinned_symbols(infos: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> dict[str, Dim]:
+    """Pinning a named size of one input pins it in the others too."""
+    return {
+        dim.dim_param: _as_dim(size)
+        for info in infos
+        for dim, size in zip(info.type.tensor_type.shape.dim, shapes.get(info.name, ()))
+        if size is not None and _is_named(dim)
+    }
+
+
+def _input_shape(
+    info: onnx.ValueInfoProto, asked: Sequence[int | str | None] | None, pinned: Mapping[str, Dim]
+) -> list[Dim]:
+    tensor = info.type.tensor_type
+    if not tensor.HasField("shape") and asked is None:
+        raise NotConstant(f"input {info.name!r} has no shape; give it one with `shapes`")
+    rank = len(tensor.shape.dim if asked is None else asked)
+    if tensor.HasField("shape") and rank != len(tensor.shape.dim):
+        raise ModelError(f"input {info.name!r} has {len(tensor.shape.dim)} axes, not {rank}")
+    shape: list[Dim] = [symbol(f"{info.name}_{axis}") for axis in range(rank)]
+    for axis, dim in enumerate(tensor.shape.dim):
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            shape[axis] = dim.dim_value
+        elif _is_named(dim):
+            shape[axis] = pinned.get(dim.dim_param, symbol(dim.dim_param))
+    for axis, size in enumerate(asked or ()):
+        shape[axis] = shape[axis] if size is None else _as_dim(size)
+    return shape
+
+
+def _output(scope: Scope, info: onnx.ValueInfoProto) -> Node:
+    node = scope.lookup(info.name)
+    element = info.type.tensor_type.elem_type or scope.widened.get(info.name)
+    if not isinstance(node, Node) or element in NIBBLES:
+        raise ModelError(f"the output {info.name!r} is not a tensor of a supported type")
+    if not element:
+        return node
+    if node.dtype != element_dtype(element):
+        raise ModelError(
+            f"the output {info.name!r} is declared {stored_dtype(element)}, but is {node.dtype}"
+        )
+    return build.cast(node, stored_dtype(element))

@@ -1,18 +1,24 @@
-"""Converters for products, convolution, pooling and normalisation."""
+"""Converters for products and convolution."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from quaver.errors import ModelError
-from quaver.formats.onnx.registry import Call, converts
+from quaver.formats.onnx.registry import Call, choice, converts
+from quaver.formats.onnx.registry import static_sizes as static_sizes
 from quaver.ir import Dim, Node, Shape, dims
-from quaver.ops import Conv, LayerNorm, MatMul, Pad, Pool, Softmax, Window, build
+from quaver.ir.limits import LARGEST_WINDOW
+from quaver.ops import Conv, MatMul, Window, build
 
 Ints = Sequence[int] | None
+_PADDINGS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 @converts("MatMul")
 def matmul(call: Call, a: Node, b: Node) -> Node:
+    if not a.rank or not b.rank:
+        raise ModelError("a scalar is not a matrix")
     product = MatMul()(build.with_rank(a, 2), build.reshape(b, (*b.shape, 1)) if b.rank == 1 else b)
     *batch, rows, columns = product.shape
     return build.reshape(product, batch + [rows] * (a.rank > 1) + [columns] * (b.rank > 1))
@@ -30,10 +36,14 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Node:
-    a = build.transpose(a, (1, 0)) if transA else a
-    b = build.transpose(b, (1, 0)) if transB else b
-    product = MatMul()(a, b) if alpha == 1 else build.mul(MatMul()(a, b), alpha)
-    return product if c is None else build.add(product, c if beta == 1 else build.mul(c, beta))
+    if a.dtype.kind != "f" and (alpha % 1 or beta % 1):
+        raise ModelError("integers can be scaled only by a whole alpha and beta")
+    a = build.move_axis(a, -1, -2) if transA and a.rank > 1 else a
+    b = build.move_axis(b, -1, -2) if transB else b
+    product = matmul(call, a, b) if alpha == 1 else build.mul(matmul(call, a, b), alpha)
+    if c is None or beta == 0:
+        return product
+    return build.add(product, c if beta == 1 else build.mul(c, beta))
 
 
 def sliding_window(
@@ -42,23 +52,22 @@ def sliding_window(
     window = Window.of(
         size, strides, dilations, pads and pads[: len(size)], pads and pads[len(size) :]
     )
-    if auto_pad in ("NOTSET", "VALID"):
+    if {len(field) for field in window.attributes().values()} != {len(image)} or not image:
+        raise ModelError(f"its window does not fit an image of {len(image)} axes")
+    if min(*window.size, *window.stride, *window.dilation) < 1:
+        raise ModelError("its sizes, strides and dilations must be positive")
+    if math.prod(size) > LARGEST_WINDOW:
+        raise ModelError(f"its window has more taps than the limit of {LARGEST_WINDOW:,}")
+    if choice(auto_pad or "NOTSET", "auto_pad", *_PADDINGS) in ("NOTSET", "VALID"):
         return window
-    if auto_pad not in ("SAME_UPPER", "SAME_LOWER"):
-        raise ModelError(f"auto_pad {auto_pad!r} is unknown")
-    totals = [
-        dims.maximum((dims.ceildiv(length, stride) - 1) * stride + reach - length, 0)
-        for length, stride, reach in zip(image, window.stride, window.reach)
-    ]
-    less, more = tuple(t // 2 for t in totals), tuple(t - t // 2 for t in totals)
-    before, after = (less, more) if auto_pad == "SAME_UPPER" else (more, less)
-    return replace(window, before=before, after=after)
-
-
-def static_sizes(shape: Sequence[Dim], what: str) -> list[int]:
-    if dims.symbols_in(shape):
-        raise ModelError(f"its {what} must have a fixed size; pin it with `shapes`")
-    return [size for size in shape if isinstance(size, int)]
+    before, after = [], []
+    for length, stride, reach in zip(image, window.stride, window.reach):
+        # A negative total crops pixels that no window sees, and keeps the formulas simple.
+        total = (dims.ceildiv(length, stride) - 1) * stride + reach - length
+        added = total if reach >= stride else dims.maximum(total, 0)
+        before.append(added // 2 if auto_pad == "SAME_UPPER" else added - added // 2)
+        after.append((added if isinstance(total, int) else total) - before[-1])
+    return replace(window, before=tuple(before), after=tuple(after))
 
 
 @converts("Conv")
@@ -75,108 +84,49 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Node:
-    size = static_sizes(filters.shape[2:], "filters")
+    size = static_sizes(filters.shape[2:], "filters' size")
     window = sliding_window(x.shape[2:], size, strides, dilations, pads, auto_pad)
     result = Conv(window, group)(build.channels_last(x), build.channels_last(filters))
     return build.channels_first(result if bias is None else build.add(result, bias))
 
 
-def _rounded_up(window: Window, image: Shape) -> Window:
-    """Extends the trailing padding to a last, partial window, if that starts inside the image."""
-    after = []
-    for axis, length in enumerate(image):
-        stride, reach, start = window.stride[axis], window.reach[axis], window.before[axis] + length
-        last = dims.ceildiv(start + window.after[axis] - reach, stride)
-        last = dims.minimum(last, (start - 1) // stride)
-        after.append(last * stride + reach - start)
-    return replace(window, after=tuple(after))
-
-
-@converts("MaxPool", "AveragePool")
-def pool(
+@converts("ConvTranspose")
+def conv_transpose(
     call: Call,
     x: Node,
+    filters: Node,
+    bias: Node | None = None,
     *,
-    kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
     dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
     pads: Ints = None,
-    storage_order: int = 0,
     strides: Ints = None,
 ) -> Node:
+    """A convolution with flipped filters, over the input's pixels spread `strides` apart."""
+    channels, per_group, *size = static_sizes(filters.shape, "filters' shape")
     image = x.shape[2:]
-    given = sliding_window(image, kernel_shape, strides, dilations, pads, auto_pad)
-    window = _rounded_up(given, image) if ceil_mode else given
-    x = build.channels_last(x)
-    if call.operator == "MaxPool":
-        return build.channels_first(Pool("max", window)(x))
-    sums = Pool("sum", window)(x)
-    if not ceil_mode and (count_include_pad or {*window.before, *window.after} == {0}):
-        return build.channels_first(build.div(sums, len(window.taps)))
-    counted = build.broadcast(build.constant(1, x.dtype), (1, *image, 1))
-    if count_include_pad:
-        counted = Pad(((0, 0), *zip(given.before, given.after), (0, 0)), 1)(counted)
-        beyond = tuple(a - b for a, b in zip(window.after, given.after))
-        window = replace(window, before=(0,) * len(image), after=beyond)
-    return build.channels_first(build.div(sums, Pool("sum", window)(counted)))
-
-
-@converts("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(call: Call, x: Node) -> Node:
-    return build.reduce("max" if "Max" in call.operator else "mean", x, range(2, x.rank))
-
-
-@converts("BatchNormalization")
-def batch_norm(
-    call: Call,
-    x: Node,
-    gain: Node,
-    shift: Node,
-    mean: Node,
-    variance: Node,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    spatial: int = 1,
-    training_mode: int = 0,
-) -> Node:
-    if training_mode or not spatial:
-        raise ModelError("only the inference mode is supported; export the model in eval mode")
-    factor = build.div(gain, build.apply("sqrt", build.add(variance, epsilon)))
-    offset = build.sub(shift, build.mul(mean, factor))
-    per_channel = (*gain.shape, *[1] * (x.rank - 2))
-    return build.add(
-        build.mul(x, build.reshape(factor, per_channel)), build.reshape(offset, per_channel)
-    )
-
-
-def _rows_from(x: Node, axis: int) -> Node:
-    """Merges the axes from `axis` on into the last one."""
-    return build.reshape(x, (*x.shape[:axis], dims.product(x.shape[axis:])))
-
-
-@converts("LayerNormalization")
-def layer_norm(
-    call: Call,
-    x: Node,
-    gain: Node,
-    shift: Node | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> Node:
-    rows = _rows_from(x, build.axis_index(axis, x.rank))
-    result = build.mul(build.reshape(LayerNorm(epsilon)(rows), x.shape), gain)
-    return result if shift is None else build.add(result, shift)
-
-
-@converts("Softmax")
-def softmax(call: Call, x: Node, *, axis: int | None = None) -> Node:
-    if call.opset < 13:
-        rows = _rows_from(x, build.axis_index(1 if axis is None else axis, x.rank))
-        return build.reshape(Softmax()(rows), x.shape)
-    axis = -1 if axis is None else axis
-    return build.move_axis(Softmax()(build.move_axis(x, axis, -1)), -1, axis)
+    given = sliding_window(image, size, strides, dilations, pads, "NOTSET")
+    same = choice(auto_pad or "NOTSET", "auto_pad", *_PADDINGS).startswith("SAME")
+    before: list[Dim] = []
+    after: list[Dim] = []
+    for axis, (length, stride, reach) in enumerate(zip(image, given.stride, given.reach)):
+        extra = output_padding[axis] if output_padding else 0
+        head, tail = given.before[axis], given.after[axis]
+        if output_shape or same:
+            wanted = output_shape[axis - len(image)] if output_shape else length * stride
+            total = (length - 1) * stride + reach + extra - wanted
+            cut = dims.maximum(total, 0)
+            head = cut // 2 if auto_pad == "SAME_UPPER" else cut - cut // 2
+            tail = total - head
+        before.append(reach - 1 - head)
+        after.append(reach - 1 - tail + extra)
+    window = Window.of(size, None, given.dilation, before, after, spread=given.stride)
+    taps = build.reshape(filters, (group, channels // group, per_group, math.prod(size)))
+    turned = build.transpose(build.flip(taps, 3), (0, 2, 3, 1))
+    turned = build.reshape(turned, (group * per_group, *size, channels // group))
+    result = Conv(window, group)(build.channels_last(x), turned)
+    return build.channels_first(result if bias is None else build.add(result, bias))

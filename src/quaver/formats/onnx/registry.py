@@ -1,18 +1,31 @@
 """The table of converters, and what a converter may ask about its operands.
 
 A converter is a function of a `Call`, then the ONNX node's inputs (None where one is omitted), then
-its attributes as keywords. An attribute that it does not name is refused.
+its attributes as keywords. An attribute that it does not name is refused. An operator without a
+converter is imported through its function body, if the standard or the model gives it one.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar
 
 from quaver.errors import ModelError
+from quaver.formats.onnx.region import Region
 from quaver.ir import Array, Dim, Node
+from quaver.ir.types import i64
+from quaver.ops import build
 from quaver.passes.folding import symbolic_value
 
-Converter: TypeAlias = Callable[..., Node | Sequence[Node]]
+
+@dataclass(frozen=True)
+class Items:
+    """An ONNX sequence. It exists only during import, so its length is always known."""
+
+    nodes: tuple[Node, ...]
+
+
+Value: TypeAlias = Node | Items | None  # None is an omitted input or an empty optional
+Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
 CONVERTERS: dict[tuple[str, str], Converter] = {}
 
 F = TypeVar("F", bound=Converter)
@@ -23,6 +36,16 @@ class Call:
     operator: str
     opset: int
     output_count: int
+    region: Region = field(default_factory=Region)
+    widened: tuple[int | None, ...] = ()  # each operand's ONNX type, where its node's is wider
+
+
+class NotConstant(ModelError):
+    """Import needs the values of some nodes, which depend on the model's inputs."""
+
+    def __init__(self, message: str, nodes: Sequence[Node] = ()) -> None:
+        super().__init__(message)
+        self.nodes = list(nodes)
 
 
 def converts(*operators: str, domain: str = "") -> Callable[[F], F]:
@@ -35,7 +58,7 @@ def converts(*operators: str, domain: str = "") -> Callable[[F], F]:
 
 def known_value(node: Node, what: str) -> Array:
     if node.value is None:
-        raise ModelError(f"its {what} must be a constant")
+        raise NotConstant(f"its {what} must be a constant", [node])
     return node.value
 
 
@@ -44,12 +67,38 @@ def known_dims(given: Node | Sequence[int], what: str) -> list[Dim]:
     if not isinstance(given, Node):
         return list(given)
     if (values := symbolic_value(given)) is None:
-        raise ModelError(f"its {what} must follow from constants and the inputs' shapes")
+        raise NotConstant(f"its {what} must follow from constants and the inputs' shapes", [given])
     return list(values.flat)
 
 
 def known_ints(given: Node | Sequence[int], what: str) -> list[int]:
-    values = known_dims(given, what)
-    if not all(isinstance(value, int) for value in values):
-        raise ModelError(f"its {what} must be constant; pin the inputs' sizes with `shapes`")
-    return [value for value in values if isinstance(value, int)]
+    return static_sizes(known_dims(given, what), what)
+
+
+def static_sizes(shape: Sequence[Dim], what: str) -> list[int]:
+    if not all(isinstance(size, int) for size in shape):
+        raise NotConstant(f"its {what} must be fixed; pin the inputs' sizes with `shapes`")
+    return [size for size in shape if isinstance(size, int)]
+
+
+def run_time_dims(call: Call, given: Node | Sequence[int]) -> list[Dim]:
+    """Like `known_dims`, but an entry that depends on data becomes a size read at run time."""
+    if not isinstance(given, Node):
+        return list(given)
+    return [call.region.size(entry) for entry in entries(call, given)]
+
+
+def entries(call: Call, vector: Node | Sequence[int]) -> list[Node]:
+    """The elements of a short tensor as scalars, folded where they are known."""
+    if not isinstance(vector, Node):
+        return [build.constant(value, i64) for value in vector]
+    (count,) = static_sizes([vector.type.size], "number of sizes")
+    if count > 4096:
+        raise ModelError(f"{vector.type} is too long for a list of sizes")
+    return call.region.entries(vector, count)
+
+
+def choice(value: str, what: str, *allowed: str) -> str:
+    if value not in allowed:
+        raise ModelError(f"its {what} is {value!r}, not one of {', '.join(allowed)}")
+    return value

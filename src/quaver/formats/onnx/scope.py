@@ -1,0 +1,236 @@
+"""Converts a list of ONNX nodes, following names through functions and subgraphs."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, SparseTensorProto, TensorProto
+
+from quaver.errors import ModelError, QuaverError
+from quaver.formats.onnx import functions, survey
+from quaver.formats.onnx.region import Region
+from quaver.formats.onnx.registry import CONVERTERS, Call, Items, NotConstant, Value
+from quaver.formats.onnx.tensors import HALVES, NIBBLES, Tensors, type_name
+from quaver.ir import Node, limits
+from quaver.ir.types import f32
+from quaver.ops import build
+
+# What Python raises when a converter meets operands or attributes that contradict each other.
+MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, MemoryError)
+_TAKES_NIBBLES = ("QuantizeLinear", "DequantizeLinear", "Cast")
+_TYPED_BY_SECOND_INPUT = ("CastLike", "DequantizeLinear")
+
+_signature = functools.cache(inspect.signature)
+
+
+@dataclass
+class Shared:
+    """What all the scopes of one model have in common."""
+
+    tensors: Tensors
+    functions: Mapping[survey.FunctionKey, onnx.FunctionProto]
+    converted: int = 0
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute, with the names that it can see."""
+
+    proto: onnx.GraphProto
+    scope: Scope
+
+    def build(self, region: Region, arguments: Sequence[Value]) -> list[Value]:
+        """Its outputs, converted into `region`."""
+        scope = self.scope.nested(parent=self.scope, region=region)
+        scope.store(self.proto)
+        names = [x.name for x in self.proto.input]
+        if len(arguments) > len(names) or set(names[len(arguments) :]) - scope.values.keys():
+            raise ModelError(f"its subgraph takes {len(names)} inputs, not {len(arguments)}")
+        scope.values.update(zip(names, arguments))
+        sources = region.sources
+        try:
+            scope.convert(self.proto.node)
+        except NotConstant as error:
+            if region is not self.scope.region:
+                error.nodes = list(region.captured)
+            raise
+        region.sources = sources
+        return [scope.lookup(output.name) for output in self.proto.output]
+
+
+@dataclass
+class Scope:
+    shared: Shared
+    region: Region
+    opsets: Mapping[str, int]
+    parent: Scope | None = None
+    depth: int = 0
+    attributes: functions.Attributes = field(default_factory=dict)  # of the enclosing function
+    callers: tuple[str, ...] = ()  # the names of the calls that led here, innermost first
+    is_standard: bool = False  # inside the standard's function, whose names mean nothing to users
+    values: dict[str, Value | TensorProto | SparseTensorProto] = field(default_factory=dict)
+    widened: dict[str, int] = field(default_factory=dict)  # ONNX types that no node has
+
+    def nested(self, **changes: Any) -> Scope:
+        if self.depth >= limits.DEEPEST_NESTING:
+            raise survey.too_deep()
+        return replace(self, depth=self.depth + 1, values={}, widened={}, **changes)
+
+    def store(self, graph: onnx.GraphProto) -> None:
+        """Notes the initializers. Each is read when it is first used."""
+        self.values.update({x.name: x for x in graph.initializer})
+        self.values.update({x.values.name: x for x in graph.sparse_initializer})
+        for tensor in graph.initializer:
+            if tensor.data_type in (*HALVES, *NIBBLES):
+                self.widened[tensor.name] = tensor.data_type
+
+    def _owner(self, name: str) -> Scope:
+        scope: Scope | None = self
+        while scope is not None:
+            if name in scope.values:
+                return scope
+            scope = scope.parent
+        raise ModelError(f"nothing defines the tensor {name!r}")
+
+    def lookup(self, name: str) -> Value:
+        owner = self._owner(name)
+        value = owner.values[name]
+        if isinstance(value, TensorProto | SparseTensorProto):
+            value = owner.values[name] = build.constant(self.shared.tensors.read(value))
+        if isinstance(value, Items):
+            return Items(tuple(self.region.capture(x, owner.region) for x in value.nodes))
+        return value and self.region.capture(value, owner.region)
+
+    def convert(self, nodes: Sequence[onnx.NodeProto]) -> None:
+        for node in survey.in_order(nodes):
+            self.shared.converted += 1
+            if self.shared.converted > limits.MOST_NODES:
+                raise survey.too_many_nodes()
+            name = survey.name_of(node)
+            try:
+                self._convert(node, self._sources(name))
+            except NotConstant as error:
+                raise NotConstant(f"{self._place(node)}{error}", error.nodes) from None
+            except QuaverError as error:
+                raise ModelError(f"{self._place(node)}{error}") from None
+            except MALFORMED as error:
+                fault = f"its inputs and attributes do not fit together ({error!r})"
+                raise ModelError(self._place(node) + fault) from error
+
+    def _place(self, node: onnx.NodeProto) -> str:
+        return "" if self.is_standard else f"{node.op_type} node {survey.name_of(node)!r}: "
+
+    def _sources(self, name: str) -> tuple[str, ...]:
+        if self.is_standard:
+            return self.callers
+        return (f"{self.callers[0]}/{name}", *self.callers) if self.callers else (name,)
+
+    def _convert(self, node: onnx.NodeProto, sources: tuple[str, ...]) -> None:
+        key = survey.function_key(node)
+        opset = self.opsets.get(key[0], 1)
+        inputs = [self.lookup(name) if name else None for name in node.input]
+        widened = [self._owner(name).widened.get(name) if name else None for name in node.input]
+        for element in widened:
+            if element is not None and element in NIBBLES and node.op_type not in _TAKES_NIBBLES:
+                raise ModelError(f"tensors of type {type_name(element)} are not supported here")
+        attributes = {
+            x.name: self.attributes[x.ref_attr_name] if x.ref_attr_name else x
+            for x in node.attribute
+            if not x.ref_attr_name or x.ref_attr_name in self.attributes
+        }
+        if schema := survey.schema_of(key[0], node.op_type, opset):
+            functions.check_node(schema, node, attributes)
+        self.region.sources = sources
+        wanted = max((index + 1 for index, name in enumerate(node.output) if name), default=0)
+        if key[:2] in CONVERTERS:
+            count = len(node.output) if node.op_type == "Split" else wanted
+            call = Call(node.op_type, opset, count, self.region, tuple(widened))
+            results = self._apply(key[:2], call, inputs, attributes)
+        elif key in self.shared.functions:
+            results = self._inline(self.shared.functions[key], inputs, attributes, self.is_standard)
+        elif schema and (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
+            body = functions.standard_body(schema, opset, node, attributes, inputs)
+            results = self._inline(body, inputs, attributes, True, node.output)
+        else:
+            raise ModelError(f"it needs {node.op_type}, which is not supported")
+        if wanted > len(results):
+            raise ModelError(f"only its first {len(results)} outputs are supported")
+        self.region.sources = sources
+        narrow = _narrow_result_type(node, attributes, inputs, widened)
+        for name, result in zip(node.output, results):
+            if isinstance(result, Items):
+                self.values[name] = Items(tuple(map(self.region.fold, result.nodes)))
+            elif name:
+                self.values[name] = result and self.region.fold(result)
+            if narrow and isinstance(result, Node) and (result.dtype == f32 or narrow in NIBBLES):
+                self.widened[name] = narrow
+
+    def _apply(
+        self, key: tuple[str, str], call: Call, inputs: list[Value], given: functions.Attributes
+    ) -> list[Value]:
+        converter = CONVERTERS[key]
+        attributes = {name: self._attribute(attribute) for name, attribute in given.items()}
+        try:
+            _signature(converter).bind(call, *inputs, **attributes)
+        except TypeError as error:
+            raise ModelError(f"its inputs or attributes are not supported: {error}") from None
+        result = converter(call, *inputs, **attributes)
+        return list(result) if isinstance(result, Sequence) else [result]
+
+    def _inline(
+        self,
+        function: onnx.FunctionProto,
+        inputs: list[Value],
+        attributes: functions.Attributes,
+        is_standard: bool,
+        wanted: Sequence[str] | None = None,
+    ) -> list[Value]:
+        if len(inputs) > len(function.input):
+            raise ModelError(f"it has {len(inputs)} inputs, but takes {len(function.input)}")
+        scope = self.nested(
+            parent=None,
+            opsets={**self.opsets, **survey.opsets_of(function)},
+            attributes={**{x.name: x for x in function.attribute_proto}, **attributes},
+            callers=self.region.sources,
+            is_standard=is_standard,
+        )
+        scope.values.update(dict.fromkeys(function.input))
+        scope.values.update(zip(function.input, inputs))
+        scope.convert(function.node)
+        # The standard's bodies leave out the optional outputs that nobody asked for.
+        pairs = zip(function.output, function.output if wanted is None else wanted)
+        return [scope.lookup(name) if used else None for name, used in pairs]
+
+    def _attribute(self, attribute: AttributeProto) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, TensorProto | SparseTensorProto):
+            return self.shared.tensors.read(value)
+        if isinstance(value, onnx.GraphProto):
+            return Subgraph(value, self)
+        if attribute.type == AttributeProto.STRINGS:
+            return [text.decode() for text in value]
+        return value.decode() if isinstance(value, bytes) else value
+
+
+def _narrow_result_type(
+    node: onnx.NodeProto,
+    attributes: functions.Attributes,
+    inputs: Sequence[Value],
+    widened: Sequence[int | None],
+) -> int | None:
+    """The ONNX type of the node's results, if it is one that gets widened."""
+    for name in ("to", "dtype", "output_dtype", "value"):
+        if name in attributes and (element := attributes[name].t.data_type or attributes[name].i):
+            return element if element in (*HALVES, *NIBBLES) else None
+    if node.op_type == "QuantizeLinear":
+        return widened[2] if len(widened) > 2 else None
+    first = int(node.op_type in _TYPED_BY_SECOND_INPUT)
+    for value, narrow in zip(inputs[first:], widened[first:]):
+        if isinstance(value, Node) and value.dtype == f32:
+            return narrow
+    return None
