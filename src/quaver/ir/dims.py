@@ -19,7 +19,7 @@ from quaver.errors import ModelError
 from quaver.ir.limits import LARGEST_SIZE as LARGEST_SIZE
 from quaver.ir.limits import LONGEST_FORMULA
 
-_MOST_TERMS = 256
+_MOST_TERMS = 1024
 _DEEPEST = 40
 
 

@@ -92,7 +92,7 @@ def gather_as_slice(node: Node, uses: Uses) -> Node | None:
         return None
     axis, (x, indices) = node.op.axis, node.inputs
     if (index := match.scalar(indices)) is not None:
-        if dims.at_most(x.shape[axis], int(index if index >= 0 else ~index)):
+        if dims.at_most(x.shape[axis], max(int(index), -1 - int(index))):
             return None  # refused when it is run, with the usual message
         start = int(index) + (x.shape[axis] if index < 0 else 0)
         return build.reshape(Slice(axis, start, 1)(x), node.shape)

@@ -93,9 +93,10 @@ def gain_last(node: Node, uses: Uses) -> Node | None:
     """`(x - mean) * (inverse deviation * gain)` normalises first."""
     for centred, factor in match.either_order(node, "mul"):
         parts = match.call(factor, "mul")
-        if parts and parts[1].value is not None and match.call(centred, "sub"):
-            if normalised := layer_norm(build.mul(centred, parts[0]), uses):
-                return build.mul(normalised, parts[1])
+        if not parts or parts[1].value is None or not match.call(centred, "sub"):
+            continue
+        if normalised := layer_norm(build.mul(centred, parts[0]), uses):
+            return build.mul(normalised, parts[1])
     return None
 
 

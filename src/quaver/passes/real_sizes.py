@@ -69,8 +69,7 @@ def _ratios(node: Node, depth: int) -> Array | None:
     if (
         node.dtype.kind != "f"
         or node.conditions
-        or (len(operands) > 2
-        and not isinstance(node.op, Concat))
+        or (len(operands) > 2 and not isinstance(node.op, Concat))
     ):
         return None
     if isinstance(node.op, Elementwise):

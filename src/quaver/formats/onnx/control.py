@@ -178,10 +178,10 @@ def scan(
         sequences = list(given[split:])
         for index, axis in enumerate(scan_input_axes):
             sequences[index] = build.move_axis(sequences[index], axis, 0)
-        for index in np.flatnonzero(directions or scan_input_directions):
+        for index in np.flatnonzero(directions or scan_input_directions).tolist():
             sequences[index] = build.flip(sequences[index], 0)
         results = scan_over(region, given[:split], sequences, step)
-        for index in np.flatnonzero(scan_output_directions):
+        for index in np.flatnonzero(scan_output_directions).tolist():
             results[split + index] = build.flip(results[split + index], 0)
         for index, axis in enumerate(scan_output_axes):
             results[split + index] = build.move_axis(results[split + index], 0, axis)

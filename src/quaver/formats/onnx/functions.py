@@ -14,7 +14,7 @@ _SINGLE = defs.OpSchema.FormalParameterOption.Single
 Attributes = Mapping[str, onnx.AttributeProto]
 
 
-def check_node(schema: defs.OpSchema, node: onnx.NodeProto, attributes: Attributes) -> None:
+def check_node(schema: Any, node: onnx.NodeProto, attributes: Attributes) -> None:
     """Refuses missing inputs and attributes of the wrong kind."""
     for index, formal in enumerate(schema.inputs):
         omitted = index >= len(node.input) or not node.input[index]
@@ -50,7 +50,7 @@ def standard_body(
             call.SerializeToString(),
             [_type_of(value).SerializeToString() for value in inputs],
         )
-    function = onnx.FunctionProto.FromString(body)
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(body)
     if not function.node:
         raise ModelError("the standard does not define it for these inputs and attributes")
     for formal in schema.attributes.values():

@@ -42,7 +42,7 @@ def _parse(path: Path) -> onnx.ModelProto:
     try:
         if path.stat().st_size >= 2**31:
             raise ModelError("an ONNX file cannot pass 2 GiB; save its weights as external data")
-        return onnx.ModelProto.FromString(path.read_bytes())
+        return onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
         raise ModelError(error.strerror or str(error)) from None
     except (DecodeError, UnicodeDecodeError):

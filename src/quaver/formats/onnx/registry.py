@@ -7,7 +7,7 @@ converter is imported through its function body, if the standard or the model gi
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from quaver.errors import ModelError
 from quaver.formats.onnx.region import Region
@@ -25,7 +25,7 @@ class Items:
 
 
 Value: TypeAlias = Node | Items | None  # None is an omitted input or an empty optional
-Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
+Converter: TypeAlias = Callable[..., Any]  # gives a Value, or a sequence of them
 CONVERTERS: dict[tuple[str, str], Converter] = {}
 
 F = TypeVar("F", bound=Converter)
