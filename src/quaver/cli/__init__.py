@@ -3,7 +3,8 @@
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Annotated
@@ -33,27 +34,41 @@ def _root(
     """Turns a trained network into an int8 one and runs it on kernels it generates."""
 
 
-def build_app() -> typer.Typer:
-    app = typer.Typer(
+def _new_app() -> typer.Typer:
+    return typer.Typer(
         add_completion=False,
-        no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    app.callback()(_root)
-    for name in COMMANDS:
-        if find_spec(f"{__name__}.{name}"):
-            app.command(name)(import_module(f"{__name__}.{name}").command)
-    return app
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Runs a command and exits. With $QUAVER_DEBUG set, a refusal keeps its traceback."""
+    """Runs a command and exits."""
+    app = _new_app()
+    app.callback(no_args_is_help=True)(_root)
+    for name in COMMANDS:
+        if find_spec(f"{__name__}.{name}"):
+            app.command(name)(import_module(f"{__name__}.{name}").command)
+    with _one_line_complaints():
+        app(arguments, prog_name="quaver")
+
+
+def run_script(command: Callable[..., None]) -> None:
+    """Runs one function as a command line, with the manners of `quaver`'s own commands."""
+    app = _new_app()
+    app.command()(command)
+    with _one_line_complaints():
+        app()
+
+
+@contextmanager
+def _one_line_complaints() -> Iterator[None]:
+    """With $QUAVER_DEBUG set, a refusal keeps its traceback."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"warning: {one_line(message)}")
         try:
-            build_app()(arguments, prog_name="quaver")
+            yield
         except (QuaverError, OSError, MemoryError) as error:
             if os.environ.get("QUAVER_DEBUG"):
                 raise

@@ -15,6 +15,7 @@ from quaver.errors import QuaverError
 if TYPE_CHECKING:
     from quaver.data import Dataset
     from quaver.ir import Graph
+    from quaver.runtime.engine import Engine
 
 
 def _option(flag: str, metavar: str, description: str, **settings: Any) -> Any:
@@ -30,6 +31,9 @@ Shapes = Annotated[
 Target = Annotated[str, typer.Option("--target", metavar="NAME", help="What to compile for.")]
 Threads = Annotated[int | None, _option("--threads", "N", "Default: every core.", min=1)]
 BatchSize = Annotated[int | None, _option("--batch", "N", "Samples in one call.", min=1)]
+OutputName = Annotated[
+    str | None, _option("--output-name", "NAME", "The output that holds scores or embeddings.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -51,6 +55,13 @@ def load_model(model: str, shapes: list[str] | None = None) -> "Graph":
 
     with progress("Loading"):
         return load(model, parse_shapes(shapes) or None)
+
+
+def compile_model(graph: "Graph", target: str, threads: int | None) -> "Engine":
+    from quaver.runtime.engine import compile
+
+    with progress("Compiling"):
+        return compile(graph, target, threads)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,91 @@
+"""`quaver eval`."""
+
+import math
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from quaver.cli import options
+from quaver.cli.console import GATE_FAILED, note, print_json, print_table, progress
+from quaver.errors import QuaverError
+
+if TYPE_CHECKING:
+    from quaver.evaluate import Report
+
+
+@options.with_data
+def command(
+    model: options.Model,
+    data: options.DataOptions,
+    against: Annotated[
+        str | None, typer.Option(metavar="FLOAT", help="The float model to compare with.")
+    ] = None,
+    expect_top1: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", min=0, max=100, help="Exit with 3 if top-1 is lower."),
+    ] = None,
+    max_drop: Annotated[
+        float | None,
+        typer.Option(metavar="POINTS", help="Exit with 3 if top-1 is further below float's."),
+    ] = None,
+    as_json: options.Json = False,
+    batch: options.BatchSize = None,
+    output_name: options.OutputName = None,
+    shape: options.Shapes = None,
+    target: options.Target = "cpu",
+    threads: options.Threads = None,
+) -> None:
+    """Score a model on labelled samples, and compare it with float."""
+    from quaver.evaluate import with_metadata_of
+    from quaver.evaluate.report import summarize
+    from quaver.evaluate.scoring import Scorer
+
+    gates = [gate for gate in (expect_top1, max_drop) if gate is not None]
+    if not all(map(math.isfinite, gates)):
+        raise QuaverError("--expect-top1 and --max-drop take finite numbers")
+    if max_drop is not None and against is None:
+        raise QuaverError("--max-drop needs the float model; name it with --against")
+    graph = options.load_model(model, shape)
+    reference = None if against is None else options.load_model(against, shape)
+    graph = with_metadata_of(graph, reference)
+    samples = data.open(graph)
+    scorer = Scorer(graph, samples, reference, output=output_name, target=target, threads=threads)
+    if gates and not scorer.has_labels:
+        raise QuaverError(f"a gate needs top-1, but {scorer.why_no_labels}")
+    with progress("Scoring", len(samples)) as advance:
+        report = summarize(scorer.tally(samples.batches(batch), advance))
+    failures = _failures(report, expect_top1, max_drop)
+    if as_json:
+        print_json(report.to_dict() | ({"passed": not failures} if gates else {}))
+    else:
+        _print(report)
+    for failure in failures:
+        note(f"gate failed: {failure}")
+    if failures:
+        raise typer.Exit(GATE_FAILED)
+
+
+def _failures(report: "Report", expect_top1: float | None, max_drop: float | None) -> list[str]:
+    failures = []
+    if expect_top1 is not None and report.top1 and report.top1.value < expect_top1:
+        failures.append(f"top-1 is {report.top1.value:g}%, below the {expect_top1:g}% expected")
+    if max_drop is not None and report.drop and report.drop.value > max_drop:
+        failures.append(f"top-1 drops {report.drop.value:g} points, more than {max_drop:g}")
+    return failures
+
+
+def _print(report: "Report") -> None:
+    rows: list[tuple[str, object, object]] = [("samples", report.samples, "")]
+    for title, name in (("top-1 %", "top1"), ("top-5 %", "top5"), ("macro-F1 %", "macro_f1")):
+        rows.append((title, getattr(report, name), getattr(report.against, name, "")))
+    rows += [("top-1 drop", report.drop, ""), ("agreement %", report.agreement, "")]
+    if parts := report.fidelity_parts:
+        worst = f" ({min(parts, key=parts.__getitem__)})" if len(parts) > 1 else ""
+        rows.append(("fidelity", f"{report.fidelity:.1f} dB{worst}", ""))
+    if report.cosine is not None:
+        rows.append(("cosine", f"{report.cosine:.5f} (worst {report.worst_cosine:.5f})", ""))
+    if report.neighbour_overlap is not None:
+        rows.append(("neighbour overlap %", f"{report.neighbour_overlap:.2f}", ""))
+    header = ("", "model (95% interval)" if report.top1 or report.agreement else "model", "float")
+    shown = 3 if report.against else 2
+    print_table(header[:shown], [row[:shown] for row in rows if row[1] is not None], align=False)
