@@ -65,9 +65,13 @@ def rows_of(model, data, calibration, count, batch, threads):
     }
     for name, config in configs.items():
         note(f"{model}: {name}")
-        scored, against = (quaver.quantize(graph, feeds, config), graph) if config else (graph, None)
+        scored, against = (
+            (quaver.quantize(graph, feeds, config), graph) if config else (graph, None)
+        )
         with progress("Scoring", len(samples)) as advance:
-            report = evaluate(scored, samples, against, batch=batch, threads=threads, advance=advance)
+            report = evaluate(
+                scored, samples, against, batch=batch, threads=threads, advance=advance
+            )
         published = PUBLISHED.get(family) if "global" in name else None
         row = {"network": Path(model).stem, "configuration": name, "published_top1": published}
         yield row | report.to_dict()

@@ -117,4 +117,6 @@ def _signed_weights_saturate():
     from llvmlite import binding
 
     features = binding.get_host_cpu_features()
-    return bool(features.get("sse2")) and not (features.get("avxvnni") or features.get("avx512vnni"))
+    return bool(features.get("sse2")) and not (
+        features.get("avxvnni") or features.get("avx512vnni")
+    )

@@ -60,7 +60,9 @@ class BasicResNet(nn.Module):
         super().__init__()
         self.conv1, self.bn1, self.fc = _conv(3, 64, 7, 2), nn.BatchNorm2d(64), nn.Linear(512, 1000)
         for stage, (inputs, width) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
-            depth = len({name.split(".")[1] for name in weights if name.startswith(f"layer{stage}")})
+            depth = len(
+                {name.split(".")[1] for name in weights if name.startswith(f"layer{stage}")}
+            )
             blocks = (BasicBlock(width if index else inputs, width) for index in range(depth))
             self.add_module(f"layer{stage}", nn.Sequential(*blocks))
         self.load_state_dict(weights)

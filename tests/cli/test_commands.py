@@ -140,7 +140,7 @@ def test_bench_profiles_each_kernel(quaver):
         ("run exact.onnx --data d.npz -o no/out.npz", "no folder no"),
         ("run exact.onnx --data d.npz --shape x", "NAME=1,3,224,224"),
         ("eval exact.onnx --data d.npz --max-drop 1", "--against"),
-        ("eval exact.onnx --data d.npz --expect-top1 nan", "finite"),
+        ("eval exact.onnx --data d.npz --max-drop nan", "finite"),
         ("eval exact.onnx --data d.npz --output-name y", "no output 'y'"),
         ("bench exact.onnx --length 64", "does not apply"),
     ],

@@ -89,7 +89,7 @@ def test_a_model_without_a_mask_is_never_padded(tmp_path):
         ("a.csv", "good,1\nbad,0\n", {}, "add a header row"),
         ("a.csv", "text,Text\na,b\n", {}, "2 columns named"),
         ("a.csv", CLEAN, {"text_column": "body"}, "no column 'body'; its columns are 'text'"),
-        ("a.csv", "text\nхорошо".encode("cp1251"), {}, "line 2, is not UTF-8"),
+        ("a.csv", b"text\n\xf5\xee\xf0\xee\xf8\xee", {}, "line 2, is not UTF-8"),
         ("a.csv", "text,label\n", {}, "no samples"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', {}, "line 2, is not JSON"),
         ("a.jsonl", "[" * 100_000, {}, "is not JSON"),

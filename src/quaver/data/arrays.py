@@ -89,6 +89,8 @@ def _contents(path: Path, inputs: Mapping[str, TensorType]) -> dict[str, _Stored
                 member = None if entry.compress_type == zipfile.ZIP_STORED else entry.filename
                 with archive.open(entry) as file:
                     stored = _describe(path, file, entry.file_size, start, member)
+                    while not member and file.read(1 << 20):  # reaching the end checks the CRC
+                        pass
                 arrays[entry.filename.removesuffix(".npy")] = stored
     if list(arrays) == ["arr_0"] and len(inputs) == 1:
         return dict.fromkeys(inputs, arrays["arr_0"])
