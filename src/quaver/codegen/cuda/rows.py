@@ -1,0 +1,149 @@
+"""Kernels that reduce: LayerNorm, softmax, quantization by rows, and Reduce itself.
+
+A block takes a row. Float sums keep the CPU's order, and so its bits: element i goes to thread
+i % 16, and those are folded in halves. Whatever does not depend on order uses all the threads.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+
+from quaver.codegen.access import extents
+from quaver.codegen.cuda.instructions import fold_threads
+from quaver.codegen.cuda.kernel import WARP, Kernel, lanes_for
+from quaver.codegen.values import Index, Value
+from quaver.ir import dims
+from quaver.ir.types import f32, i32
+from quaver.ops import LayerNorm, Reduce
+from quaver.ops.quantized import quantize_in_row, row_affine
+from quaver.ops.transcendental import softmax_exp
+from quaver.ops.window import identity_of
+
+_SUM_LANES = 16
+_WIDEST_STAGED = 8192
+Combine = Callable[[Value, Value], Value]
+
+
+def combiner(k: Kernel, kind: str) -> Combine:
+    """Takes the running result first. A NaN never replaces it in a maximum or minimum."""
+    if kind in ("max", "min"):
+        choose = k.maximum if kind == "max" else k.minimum
+        return lambda running, x: choose(x, running)
+    return operator.mul if kind == "prod" else operator.add
+
+
+class Row:
+    """This block's row of the anchor's operand. If it is short enough, it is kept in shared
+    memory; otherwise each pass computes it anew."""
+
+    def __init__(self, k: Kernel, cut: int) -> None:
+        (x,) = k.anchor.inputs
+        self.k, self.dtype = k, x.dtype
+        rows, self.width = extents(x.shape, [cut])
+        warps = min(8, 1 << (dims.estimate(self.width) // 400).bit_length())
+        (self.number,) = k.grid(warps * WARP, rows)
+        self.lanes = lanes_for(self.width)
+        source = k.operands.reader(x, [cut])
+        self.load: Callable[[Index, int], Value] = lambda at, n: source.load([self.number, at], n)
+        short = isinstance(self.width, int) and self.width <= _WIDEST_STAGED
+        self._memory = (
+            k.shared(f32, dims.estimate(self.width)) if short and x.dtype == f32 else None
+        )
+        self.apply(lambda x: x)
+
+    def pieces(self) -> Iterator[tuple[Index, Value]]:
+        """This thread's share of the row."""
+        for column in self.k.share(self.width, self.lanes):
+            yield column, self.load(column, self.lanes)
+
+    def apply(self, function: Callable[[Value], Value]) -> None:
+        memory, load = self._memory, self.load
+        if memory is None:
+            self.load = lambda column, lanes: function(load(column, lanes))
+            return
+        for column, x in self.pieces():
+            (memory + column).store(function(x), 4 * self.lanes)
+        self.load = lambda column, lanes: (memory + column).load(lanes, 4 * lanes)
+        self.k.barrier()
+
+    def in_order(self, kind: str, term: Callable[[Value], Value] = lambda x: x) -> Value:
+        """Every run of 16 threads does the same work, so none has to tell another."""
+        k, combine = self.k, combiner(self.k, kind)
+        running = k.variable(k.constant(identity_of(kind, self.dtype), self.dtype))
+        for column in k.range(k.thread % _SUM_LANES, k.dim(self.width), _SUM_LANES):
+            running.set(combine(running.get(), term(self.load(column, 1))))
+        return fold_threads(k, running.get(), _SUM_LANES, combine)
+
+    def mean(self, term: Callable[[Value], Value] = lambda x: x) -> Value:
+        return self.in_order("sum", term) / self.k.cast(self.k.wide_dim(self.width), f32)
+
+    def in_any_order(self, kind: str) -> Value:
+        k, combine = self.k, combiner(self.k, kind)
+        running = k.variable(k.constant(identity_of(kind, self.dtype), self.dtype, self.lanes))
+        for _, x in self.pieces():
+            running.set(combine(running.get(), x))
+        total = fold_threads(k, running.get().fold(combine), WARP, combine)
+        if (warps := k.threads // WARP) == 1:
+            return total
+        stored = self.dtype if self.dtype.itemsize >= 4 else i32
+        by_warp = k.shared(stored, warps)
+        with k.when(k.thread % WARP == 0):
+            (by_warp + k.thread // WARP).store(k.cast(total, stored))
+        k.barrier()
+        return k.cast(by_warp.load(warps), self.dtype).fold(combine)
+
+
+def layer_norm(k: Kernel) -> None:
+    assert isinstance(k.anchor.op, LayerNorm)
+    row, writer = Row(k, k.anchor.rank - 1), k.operands.writer([k.anchor.rank - 1])
+    mean = row.mean()
+    factor = 1.0 / k.sqrt(row.mean(lambda x: (x - mean) * (x - mean)) + k.anchor.op.epsilon)
+    for column, x in row.pieces():
+        writer.store([row.number, column], (x - mean) * factor)
+
+
+def softmax(k: Kernel) -> None:
+    row, writer = Row(k, k.anchor.rank - 1), k.operands.writer([k.anchor.rank - 1])
+    peak = row.in_any_order("max")
+    row.apply(lambda x: softmax_exp(k, x - peak))
+    factor = 1.0 / row.in_order("sum")
+    for column, power in row.pieces():
+        writer.store([row.number, column], power * factor)
+
+
+def quantize_rows(k: Kernel) -> None:
+    cut = k.anchor.rank - 1
+    row = Row(k, cut)
+    values, scales, zeros = (k.operands.strided(view, [cut]) for view in k.step.outputs)
+    low, high = k.minimum(row.in_any_order("min"), 0.0), k.maximum(row.in_any_order("max"), 0.0)
+    scale, inverse, zero = row_affine(k, low, high)
+    with k.when(k.thread == 0):
+        scales.store([row.number, 0], scale)
+        zeros.store([row.number, 0], zero)
+    for column, x in row.pieces():
+        values.store([row.number, column], quantize_in_row(k, x, inverse, zero))
+
+
+def reduce(k: Kernel) -> None:
+    op, (x,) = k.anchor.op, k.anchor.inputs
+    assert isinstance(op, Reduce)
+    cuts = [op.axes[0], op.axes[-1] + 1]
+    outer, count, inner = extents(x.shape, cuts)
+    writer = k.operands.writer(cuts)
+
+    def finished(total: Value) -> Value:
+        return total / k.cast(k.wide_dim(count), f32) if op.kind == "mean" else total
+
+    if inner == 1:
+        row = Row(k, cuts[0])
+        rounds = x.dtype == f32 and op.kind not in ("max", "min")
+        total = row.in_order(op.kind) if rounds else row.in_any_order(op.kind)
+        with k.when(k.thread == 0):
+            writer.store([row.number, 0, 0], finished(total))
+        return
+    source = k.operands.reader(x, cuts)
+    for block, column in k.items(outer, inner):
+        running = k.variable(k.constant(identity_of(op.kind, x.dtype), x.dtype))
+        for position in k.range(k.dim(count)):
+            term = source.load([block, position, column])
+            running.set(combiner(k, op.kind)(running.get(), term))
+        writer.store([block, 0, column], finished(running.get()))
