@@ -1,4 +1,4 @@
-"""The inner loops of a matrix product. Each keeps a thread's share of a tile's sums in registers."""
+"""The inner loops of a matrix product. Each keeps a thread's share of the sums in registers."""
 
 from collections.abc import Iterator, Sequence
 
@@ -60,7 +60,7 @@ class ThreadSums:
 class WarpSums:
     """Tensor cores. The tile is cut into squares of 16, dealt out to two rows of warps.
 
-    Of each 8 by 8 quarter of a square, thread t holds row t // 4 and columns t % 4 * 2 and the next.
+    Of each 8 by 8 quarter of a square, thread t holds row t // 4, from column t % 4 * 2 on.
     """
 
     def __init__(self, k: Kernel, tile: Tile, types: Sequence[DType]) -> None:
@@ -88,7 +88,7 @@ class WarpSums:
                         self._multiply(rows, b[half::2], upper[pair], lower[pair])
 
     def _fragment(self, panel: Panel, first: Value, further: int, chunk: int) -> list[Value]:
-        """16 lines by two chunks, as words of: lines 0-7, lines 8-15, and both for the next chunk."""
+        """16 lines by two chunks: words of lines 0-7 and lines 8-15, then the same again."""
         line = panel.at(first + self.lane % 16, self.lane // 16 + chunk, further)
         return instructions.load_matrices(self.k, line)
 

@@ -146,7 +146,8 @@ class Kernel(Builder):
         entry = Builder.define(self.module, NAME, parameters)
         entry.function.calling_convention = "ptx_kernel"
         # llvmlite lists no attributes with values, hence the plain set's method.
-        set.add(entry.function.attributes, f'"nvvm.reqntid"="{self.threads}"')
+        for name, value in ("nvvm.reqntid", self.threads), ("no-jump-tables", "true"):
+            set.add(entry.function.attributes, f'"{name}"="{value}"')
         table = entry.local_array(i64, len(parameters))
         for position, argument in enumerate(entry.function.args):
             entry.ir.store(argument, (table + position).ir, align=8)

@@ -9,7 +9,7 @@ Bytes are multiplied as they are, and the zero points come off at the end, modul
     sum (a - za)(b - zb)  =  sum ab  -  zb sum a  -  za sum b  +  depth za zb
 """
 
-import numpy as np
+import math
 
 from quaver.codegen.cuda import instructions
 from quaver.codegen.cuda.access import VECTOR_BYTES
@@ -132,10 +132,10 @@ class _Block:
             k.barrier()
             with k.when(self.side + column < k.dim(self.product.columns)):
                 end = k.minimum(rows - first, _SLAB_ROWS)
-                for y in k.range(row, end, k.threads * lanes // tile.columns):
+                for line in k.range(row, end, k.threads * lanes // tile.columns):
                     alignment = min(lanes * self.slab.dtype.itemsize, VECTOR_BYTES)
-                    value = (self.slab + (y * self.slab_width + column)).load(lanes, alignment)
-                    self._store(first + y, column, self._centred(first + y, column, value))
+                    value = (self.slab + (line * self.slab_width + column)).load(lanes, alignment)
+                    self._store(first + line, column, self._centred(first + line, column, value))
             k.barrier()
 
     def _centred(self, row: Index, column: Index, value: Value) -> Value:
@@ -143,7 +143,7 @@ class _Block:
         if not product.on_bytes:
             return value
         if self.row_sums:
-            both = int(np.prod(product.zeros))
+            both = math.prod(product.zeros)
             value += (self.row_terms + row).load() + k.index(k.dim(product.depth)) * both
         if self.column_sums:
             value += (self.column_terms + column).load(value.lanes, 4 * value.lanes)
