@@ -9,6 +9,8 @@ import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from onnx import helper
+from support import onnx_model
 
 import quaver
 import quaver.formats.onnx
@@ -53,6 +55,21 @@ def test_the_key_is_the_content_the_shapes_and_the_source(path, conversions, mon
     monkeypatch.setattr(cache, "compiler_version", lambda: "the next release")
     quaver.load(moved)
     assert len(conversions) == 3
+
+
+def test_a_quantized_model_is_realized_once(path, monkeypatch):
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "scale"], ["steps"]),
+        helper.make_node("DequantizeLinear", ["steps", "scale"], ["left"]),
+        helper.make_node("DequantizeLinear", ["w", "scale"], ["right"]),
+        helper.make_node("MatMul", ["left", "right"], ["y"]),
+    ]
+    weights = {"w": np.ones((4, 8), np.int8), "scale": np.float32(0.5)}
+    onnx.save(onnx_model(nodes, X, ["y"], weights), path)
+    expected = serial.digest(quaver.to_integer(quaver.load(path)))
+    assert serial.digest(quaver.formats.load_integer(path)) == expected
+    monkeypatch.setattr(quaver.formats, "to_integer", None)
+    assert serial.digest(quaver.formats.load_integer(path)) == expected
 
 
 @pytest.mark.parametrize("external", [False, True])

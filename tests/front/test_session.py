@@ -60,10 +60,11 @@ def test_a_missing_provider_gives_way_to_the_cpu(model):
 
 
 @pytest.mark.parametrize("shapes", [(None, None), (["n", "n"], ["n", "n"]), (["a", 4], ["b", 4])])
-def test_sizes_that_one_engine_cannot_serve_get_their_own(shapes):
+def test_sizes_that_one_engine_cannot_serve_get_their_own(tmp_path, shapes):
     inputs = {name: ("f", shape) for name, shape in zip("ab", shapes)}
     model = onnx_model([helper.make_node("Add", ["a", "b"], ["y"])], inputs, ["y"])
-    session = quaver.InferenceSession(model.SerializeToString())
+    onnx.save(model, tmp_path / "m.onnx")
+    session = quaver.InferenceSession(tmp_path / "m.onnx")
     for b in (X, X[:1]):
         np.testing.assert_array_equal(session.run(None, {"a": X, "b": b})[0], X + b)
 

@@ -7,9 +7,11 @@ import zipfile
 
 import huggingface_hub.constants
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import oracle
 from tokenizers import Tokenizer
 
 import quaver
@@ -128,6 +130,21 @@ def test_pickles_are_refused(tmp_path):
             quaver.load(tmp_path)
 
 
+def test_save_refuses_what_it_cannot_write(tmp_path, dense):
+    graph = quaver.load(write(tmp_path, {"m.onnx": dense().SerializeToString()}))
+    with pytest.raises(quaver.QuaverError, match=r"end the name in \.qvr or \.onnx"):
+        quaver.save(graph, tmp_path / "m.pt")
+    with pytest.raises(quaver.QuaverError, match=r"only to an \.onnx file"):
+        quaver.save(graph, tmp_path / "m.qvr", profile="tensorrt")
+
+
+def test_save_writes_onnx_by_the_name(tmp_path, dense):
+    graph = quaver.load(write(tmp_path, {"m.onnx": dense().SerializeToString()}))
+    quaver.save(graph, tmp_path / "out.onnx")
+    expected = oracle(dense(), X)["y"]
+    np.testing.assert_array_equal(oracle(onnx.load(tmp_path / "out.onnx"), X)["y"], expected)
+
+
 def test_a_folder_must_say_which_model(tmp_path):
     with pytest.raises(ModelError, match=r"holds no \.onnx"):
         quaver.load(tmp_path)
@@ -198,3 +215,14 @@ def test_a_downloaded_model_loads_offline(fake_hub):
     np.testing.assert_array_equal(*(quaver.interpret(g, X)["y"] for g in (online, offline)))
     with pytest.raises(ModelError, match="no copy is cached: no route"):
         quaver.load("hf:org/repo@v2")
+
+
+def test_external_data_comes_from_the_hub_too(fake_hub, dense):
+    path = fake_hub.served / "onnx" / "model.onnx"
+    weights = np.ones((4, 8))
+    onnx.save(dense(weights), path, save_as_external_data=True, location="w.bin", size_threshold=0)
+    result = quaver.interpret(quaver.load("hf:org/repo/onnx/model.onnx"), X)["y"]
+    np.testing.assert_array_equal(result, X["x"] @ weights)
+    (path.parent / "w.bin").write_bytes(LFS)
+    with pytest.raises(ModelError, match=r"w\.bin is a Git LFS pointer"):
+        quaver.load(path)

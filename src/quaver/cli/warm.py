@@ -21,6 +21,7 @@ def command(
     ] = None,
 ) -> None:
     """Fill the cache ahead of time, as when building a container image."""
+    from quaver.formats import load_integer
     from quaver.runtime import cache
     from quaver.runtime.engine import compile
 
@@ -34,9 +35,14 @@ def command(
     except OSError as error:
         raise QuaverError(f"cannot write to the cache at {folder}: {error.strerror}") from error
     for model in models:
-        graph = options.load_model(model, shape)
+        # `load` followed by `compile` takes the first road, and InferenceSession the second.
+        graphs = [
+            options.load_model(model, shape),
+            load_integer(model, options.parse_shapes(shape)),
+        ]
         for target in targets or ["cpu"]:
             with progress("Compiling"):
-                engine = compile(graph, target)
+                for graph in graphs:
+                    engine = compile(graph, target)
             note(f"{one_line(model)} is ready for {engine.target}")
     print(folder)

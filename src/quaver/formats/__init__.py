@@ -10,7 +10,9 @@ from quaver.data.pretrained import describe
 from quaver.errors import ModelError, QuaverError
 from quaver.formats import conversions, qvr
 from quaver.formats.sources import Source, locate
-from quaver.ir import Graph
+from quaver.ir import Graph, serial
+from quaver.ops import Dequantize
+from quaver.passes.integer import to_integer
 from quaver.passes.pinning import pin_shapes
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
@@ -30,6 +32,15 @@ def load(source: str | os.PathLike[str], shapes: Shapes | None = None) -> Graph:
     except OSError as error:
         cause = error.strerror or error
         raise ModelError(f"cannot read {error.filename or source}: {cause}") from error
+
+
+def load_integer(source: str | os.PathLike[str], shapes: Shapes | None = None) -> Graph:
+    """The model as it will run: `to_integer(load(...))`, with both steps cached."""
+    graph = load(source, shapes)
+    has_regions = any(isinstance(node.op, Dequantize) for node in graph.nodes)
+    if not has_regions or Path(source).suffix == ".qvr":  # there is little left to do
+        return to_integer(graph)
+    return conversions.cached([], ("integer", serial.digest(graph)), lambda: to_integer(graph))
 
 
 def _plain(shapes: Shapes) -> Shapes:
@@ -71,8 +82,23 @@ def _converted(source: Source, shapes: Shapes) -> Graph:
     return read_pretrained(source.files[0].parent)
 
 
-def save(graph: Graph, path: str | os.PathLike[str]) -> None:
-    """Writes a `.qvr` file. An existing file is replaced only once the new one is whole."""
-    if Path(path).suffix != ".qvr":
-        raise QuaverError(f"cannot tell which format to write to {path}; end the name in .qvr")
-    qvr.write(graph, Path(path))
+def save(graph: Graph, path: str | os.PathLike[str], *, profile: str = "default") -> None:
+    """Writes a `.qvr` or `.onnx` file. An existing one is replaced only once the new one is whole.
+
+    For ONNX, `profile="tensorrt"` gives symmetric scales and float biases.
+    """
+    if not isinstance(graph, Graph):
+        raise QuaverError(f"`save` takes a graph and then a path, not {type(graph).__name__}")
+    path = Path(path)
+    if path.suffix.lower() == ".onnx":
+        from quaver.formats.onnx.export import write_onnx
+
+        write_onnx(graph, path, profile)
+    elif path.suffix.lower() != ".qvr":
+        raise QuaverError(
+            f"cannot tell which format to write to {path}; end the name in .qvr or .onnx"
+        )
+    elif profile != "default":
+        raise QuaverError(f"the profile {profile!r} applies only to an .onnx file")
+    else:
+        qvr.write(graph, path)

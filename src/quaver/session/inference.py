@@ -52,11 +52,18 @@ class InferenceSession:
         try:
             graph = self._model.load(None)
         except ModelError as error:
-            if not self._model.is_onnx or "`shapes`" not in str(error):
+            if not self._model.is_onnx or not self._needs_sizes(error):
                 raise
         else:
             self._conditions = {condition for node in graph.nodes for condition in node.conditions}
             self._engine = compile(graph, threads=self._threads)
+
+    def _needs_sizes(self, error: ModelError) -> bool:
+        from quaver.formats.onnx.registry import NotConstant
+
+        return any(isinstance(x, NotConstant) for x in (error, error.__context__)) and any(
+            not isinstance(size, int) for x in self.get_inputs() for size in x.shape or [None]
+        )
 
     def run(
         self,
@@ -165,7 +172,7 @@ class _Model:
 
     def load(self, shapes: formats.Shapes | None) -> Graph:
         if isinstance(self._given, str):
-            return formats.load(self._given, shapes)
+            return formats.load_integer(self._given, shapes)
         if self.is_onnx:
             from quaver.formats.onnx import import_model
 
