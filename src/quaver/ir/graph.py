@@ -74,6 +74,9 @@ class Op(Record):
     def __call__(self, *inputs: Node, sources: tuple[str, ...] = ()) -> Node:
         checks = Checks()
         if isinstance(self, Result):
+            checks.require(
+                len(inputs) == 1 and 0 < self.index < len(inputs[0].types), "no such result"
+            )
             types: TensorType | tuple[TensorType, ...] = inputs[0].types[self.index]
         else:
             try:
@@ -142,6 +145,7 @@ class Input(Op):
     type: TensorType
 
     def infer(self, checks: Checks, inputs: Types) -> TensorType:
+        checks.require(not inputs, "takes no operands")
         return self.type
 
 
@@ -150,6 +154,7 @@ class Constant(Op):
     value: Array
 
     def infer(self, checks: Checks, inputs: Types) -> TensorType:
+        checks.require(not inputs, "takes no operands")
         return TensorType(self.value.dtype, self.value.shape)
 
     def evaluate(self, sizes: Sizes, inputs: Arrays) -> Array:

@@ -3,14 +3,27 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from quaver.errors import ModelError
-from quaver.ir import dims
+from quaver.ir import dims, limits
 from quaver.ir.graph import Graph, Node, Op, Record
-from quaver.ir.types import Array, TensorType
+from quaver.ir.schema import check_attributes
+from quaver.ir.types import DTYPES, Array, TensorType
+
+T = TypeVar("T")
+MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    AttributeError,
+    NotImplementedError,
+    RecursionError,
+)
+_DTYPES = {dtype.name: dtype for dtype in DTYPES}
 
 
 def encode(value: Any, arrays: list[Array]) -> Any:
@@ -59,45 +72,75 @@ def _encode_graph(graph: Graph, arrays: list[Array]) -> dict[str, Any]:
 
 
 def decode(data: Any, arrays: Sequence[Array]) -> Any:
-    """The inverse of `encode`. Types are inferred again, so the data cannot lie about them."""
+    """The inverse of `encode`. Types are inferred again, so the data cannot lie about them.
+
+    Data that `encode` cannot have written raises ModelError, or one of MALFORMED.
+    """
     if isinstance(data, list):
         return tuple(decode(item, arrays) for item in data)
     if not isinstance(data, dict):
         return data
     ((tag, body),) = data.items()
-    match tag:
-        case "float":
+    match tag, body:
+        case "float", str():
             return float.fromhex(body)
-        case "array":
-            return arrays[body]
-        case "dtype":
-            return np.dtype(body)
-        case "dim":
-            return dims.polynomial(decode(body, arrays))
-        case "symbol":
-            return dims.Symbol(*body)
-        case "apply":
-            return dims.Apply(*decode(body, arrays))
-        case "type":
-            return TensorType(*decode(body, arrays))
-        case "record" if body[0] in Record.kinds:
-            return Record.kinds[body[0]](**{k: decode(v, arrays) for k, v in body[1].items()})
-        case "record":
-            raise ModelError(f"the operator {body[0]!r} is unknown; upgrade Quaver")
-        case "graph":
+        case "array", int():
+            return _at(arrays, body)
+        case "dtype", str() if body in _DTYPES:
+            return _DTYPES[body]
+        case "dim", list():
+            return dims.polynomial(map(_checked_term, decode(body, arrays)))
+        case "symbol", [str(name), 0 | 1 as least]:
+            return dims.Symbol(name, int(least))
+        case "apply", [str(function), *sides] if function in dims.FUNCTIONS:
+            return dims.Apply(function, *(_checked_dim(decode(x, arrays)) for x in sides))
+        case "type", [{"dtype": _} as dtype, list(shape)]:
+            return TensorType(
+                decode(dtype, arrays), tuple(map(_checked_dim, decode(shape, arrays)))
+            )
+        case "record", [str(name), dict(stored)]:
+            if name not in Record.kinds:
+                raise ModelError(f"the operator {name!r} is unknown; upgrade Quaver")
+            attributes = {key: decode(value, arrays) for key, value in stored.items()}
+            check_attributes(Record.kinds[name], attributes)
+            return Record.kinds[name](**attributes)
+        case "graph", dict():
             return _decode_graph(body, arrays)
-    raise ValueError(f"unknown tag {tag!r}")
+    raise ValueError(f"an entry tagged {tag[:20]!r} is not valid")
+
+
+def _at(items: Sequence[T], index: Any) -> T:
+    if not isinstance(index, int) or not 0 <= index < len(items):
+        raise ValueError("it refers to a node or array that does not come before")
+    return items[index]
+
+
+def _checked_dim(dim: Any) -> dims.Dim:
+    if not isinstance(dim, int | dims.Expr):
+        raise ValueError("a size is not valid")
+    return dim
+
+
+def _checked_term(term: Any) -> tuple[dims.Monomial, int]:
+    atoms, factor = term
+    if not isinstance(factor, int) or not all(isinstance(x, dims.Atom) for x in atoms):
+        raise ValueError("a size is not valid")
+    return atoms, factor
 
 
 def _decode_graph(data: dict[str, Any], arrays: Sequence[Array]) -> Graph:
+    if len(data["nodes"]) > limits.MOST_NODES:
+        raise ModelError(f"it has more nodes than the limit of {limits.MOST_NODES:,}")
     nodes: list[Node] = []
     for stored, operands, sources in data["nodes"]:
         op = decode(stored, arrays)
-        if not isinstance(op, Op):
-            raise ValueError("a node has no operator")
-        nodes.append(op(*(nodes[index] for index in operands), sources=tuple(sources)))
-    inputs = {name: nodes[index] for name, index in data["inputs"]}
-    outputs = {name: nodes[index] for name, index in data["outputs"]}
+        if not isinstance(op, Op) or not all(isinstance(name, str) for name in sources):
+            raise ValueError("a node is not valid")
+        nodes.append(op(*(_at(nodes, index) for index in operands), sources=tuple(sources)))
+    inputs = {name: _at(nodes, index) for name, index in data["inputs"]}
+    outputs = {name: _at(nodes, index) for name, index in data["outputs"]}
+    if not all(isinstance(x, str) for x in outputs) or not isinstance(data["metadata"], dict):
+        raise ValueError("a name or the metadata is not valid")
     return Graph(inputs, outputs, data["metadata"])
 
 

@@ -31,6 +31,13 @@ f64: DType = np.dtype(np.float64)
 DTYPES = (boolean, u8, i8, u16, i16, u32, i32, u64, i64, f16, f32, f64)
 
 
+def holds_number(dtype: DType, number: float) -> bool:
+    """Whether the number is within the type's range."""
+    if dtype.kind in "iu":
+        return bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max)
+    return True
+
+
 @dataclass(frozen=True)
 class TensorType:
     dtype: DType

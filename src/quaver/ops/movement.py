@@ -6,7 +6,7 @@ import numpy as np
 
 from quaver.errors import InputError
 from quaver.ir import Array, Arrays, Checks, Dim, Op, Shape, Sizes, TensorType, Types, dims
-from quaver.ir.types import i32, i64
+from quaver.ir.types import holds_number, i32, i64
 
 
 class Rearrangement(Op):
@@ -120,6 +120,7 @@ class Pad(Op):
     def infer(self, checks: Checks, inputs: Types) -> TensorType:
         (x,) = inputs
         checks.require(len(self.widths) == x.rank, "needs a pair of widths for each axis")
+        checks.require(holds_number(x.dtype, self.fill), f"cannot fill with {self.fill}")
         for width in (width for pair in self.widths for width in pair):
             checks.at_most(0, width)
         return TensorType(x.dtype, tuple(d + a + b for d, (a, b) in zip(x.shape, self.widths)))
@@ -167,6 +168,7 @@ class Iota(Op):
     count: Dim
 
     def infer(self, checks: Checks, inputs: Types) -> TensorType:
+        checks.require(not inputs, "takes no operands")
         checks.at_most(0, self.count)
         return TensorType(i64, (self.count,))
 
@@ -182,6 +184,7 @@ class DimTensor(Op):
     shape: tuple[int, ...]
 
     def infer(self, checks: Checks, inputs: Types) -> TensorType:
+        checks.require(not inputs, "takes no operands")
         checks.equal(len(self.values), dims.product(self.shape))
         return TensorType(i64, self.shape)
 

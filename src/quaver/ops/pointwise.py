@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quaver.ir import Array, Arrays, Checks, DType, Op, Sizes, TensorType, Types
-from quaver.ir.types import boolean, f16, f32, f64
+from quaver.ir.types import boolean, f16, f32, f64, holds_number
 from quaver.ops import transcendental
 from quaver.ops.arithmetic import NUMPY, Arithmetic, Value
 
@@ -190,6 +190,7 @@ class Cast(Pointwise):
     dtype: DType
 
     def result_dtype(self, checks: Checks, dtypes: Sequence[DType]) -> DType:
+        checks.require(len(dtypes) == 1, "takes one operand")
         return self.dtype
 
     def compute(self, m: Arithmetic, operands: Sequence[Value]) -> Value:
@@ -205,6 +206,8 @@ class Clip(Pointwise):
 
     def result_dtype(self, checks: Checks, dtypes: Sequence[DType]) -> DType:
         checks.require(len(dtypes) == 1 and dtypes[0] != boolean, "takes one tensor of numbers")
+        bounds = [bound for bound in (self.low, self.high) if bound is not None]
+        checks.require(all(holds_number(dtypes[0], x) for x in bounds), "a bound is out of range")
         return dtypes[0]
 
     def compute(self, m: Arithmetic, operands: Sequence[Value]) -> Value:

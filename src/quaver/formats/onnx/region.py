@@ -91,12 +91,13 @@ class Region:
 
     def capture(self, node: Node, owner: Region | None = None) -> Node:
         """What stands here for a node of an enclosing region, by default the parent."""
-        if owner is self or self.parent is None or isinstance(node.op, Constant | DimTensor | Iota):
+        if owner is self or self.parent is None or isinstance(node.op, Constant):
             return node
         node = self.parent.capture(node, owner or self.parent)
         if node not in self.captured:
             self.captured[node] = self.argument(node.type)
-        return self.captured[node]
+        # Sizes stay visible for folding. As an operand, they still tell when the body may run.
+        return node if isinstance(node.op, DimTensor | Iota) else self.captured[node]
 
     def is_visible_outside(self, size: Dim) -> bool:
         return not any(symbol.name in self.own_sizes for symbol in dims.symbols_in([size]))
