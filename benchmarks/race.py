@@ -134,9 +134,8 @@ def latencies(runners, feed, rounds, calls=5):
 def show(result):
     rows = result["runtimes"]
     own = rows.get("quaver-int8", rows[REFERENCE])["median_ms"]
-    print(
-        f"\n{result['model']}: {result['inputs']}, {result['target']}, threads: {result['threads']}"
-    )
+    inputs = ", ".join(f"{name} {shape}" for name, shape in result["inputs"].items())
+    print(f"\n{result['model']}: {inputs}, {result['target']}, threads: {result['threads']}")
     print(f"Fidelity on {result['checked']} samples of {result['samples']}")
     print_table(
         ("runtime", "median ms", "min ms", "relative", "dB", "build s"),

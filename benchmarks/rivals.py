@@ -12,6 +12,9 @@ from onnxruntime import quantization
 from onnxruntime.transformers.optimizer import optimize_model
 
 
+logging.getLogger().setLevel(logging.ERROR)  # ONNX Runtime's quantizer gives advice there
+
+
 class _Reader(quantization.CalibrationDataReader):
     def __init__(self, feeds):
         self._feeds = iter(feeds)

@@ -53,6 +53,11 @@ def test_bare_quotes_in_a_tsv_do_not_swallow_rows(tmp_path):
     assert read(path) == ([['"good'], ['bad"']], ["1", "0"])
 
 
+def test_a_single_column_keeps_its_commas(tmp_path):
+    path = write(tmp_path / "a.csv", 'text\ngood, very\n"bad; a\nfilm"\n')
+    assert read(path) == ([["good, very"], ["bad; a\nfilm"]], None)
+
+
 def test_columns_by_name_and_pairs(tmp_path):
     path = write(tmp_path / "a.csv", "One,Two,Gold,text\ngood,a film,yes,x\n")
     options = {"text_column": "one", "pair_column": "TWO", "label_column": "gold"}
@@ -87,6 +92,7 @@ def test_a_model_without_a_mask_is_never_padded(tmp_path):
         ("a.csv", "text,label\ngood, very,1\n", {}, "line 2, has 3 cells"),
         ("a.csv", 'text,label\n"good,1\nbad,0\n', {}, "line 2.*quotation marks"),
         ("a.csv", "good,1\nbad,0\n", {}, "add a header row"),
+        ("a.csv", "id,label\n1,0\n", {}, "which column"),
         ("a.csv", "text,Text\na,b\n", {}, "2 columns named"),
         ("a.csv", CLEAN, {"text_column": "body"}, "no column 'body'; its columns are 'text'"),
         ("a.csv", b"text\n\xf5\xee\xf0\xee\xf8\xee", {}, "line 2, is not UTF-8"),

@@ -111,7 +111,7 @@ def colours(tmp_path, folders, names=None):
 @pytest.mark.parametrize(
     ("folders", "names"),
     [
-        (["0", "1.0", "LABEL_2"], None),
+        (["0.000e+00", "1.0", "LABEL_2"], None),
         (["Red", "lime_green", "navy"], ["red", "lime green", "blue, navy"]),
         (["3", "2", "1"], ["3", "2", "1"]),
     ],

@@ -1,5 +1,6 @@
 """The `quaver` command. Commands import what is heavy when they run, so that help is instant."""
 
+import io
 import os
 import sys
 import warnings
@@ -65,6 +66,8 @@ def run_script(command: Callable[..., None]) -> None:
 @contextmanager
 def _one_line_complaints() -> Iterator[None]:
     """With $QUAVER_DEBUG set, a refusal keeps its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"warning: {one_line(message)}")
         try:

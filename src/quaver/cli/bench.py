@@ -34,7 +34,7 @@ def command(
     threads: options.Threads = None,
 ) -> None:
     """Time a model, on made-up inputs or on the first batch of --data."""
-    graph = options.load_model(model, shape)
+    graph = options.load_to_run(model, shape)
     feed = _feed(graph, data, batch, length)
     engine = options.compile_model(graph, target, threads)
     with progress("Timing"):

@@ -45,7 +45,7 @@ def command(
         raise QuaverError("--expect-top1 and --max-drop take finite numbers")
     if max_drop is not None and against is None:
         raise QuaverError("--max-drop needs the float model; name it with --against")
-    graph = options.load_model(model, shape)
+    graph = options.load_to_run(model, shape)
     reference = None if against is None else options.load_model(against, shape)
     graph = with_metadata_of(graph, reference)
     samples = data.open(graph)

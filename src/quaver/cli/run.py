@@ -39,7 +39,7 @@ def command(
 
     if output is not None:
         _check_destination(output, data.path)
-    graph = options.load_model(model, shape)
+    graph = options.load_to_run(model, shape)
     samples = data.open(graph)
     predictions = Predictions(graph, samples, output_name)
     engine = options.compile_model(graph, target, threads)

@@ -118,6 +118,8 @@ def read_table(path: Path, known: Collection[str]) -> Table:
     if not matches:  # the caller will say which names it looked for, beside those of the top row
         _, line, _, delimiter = max(candidates, key=lambda c: (c[1], c[0], c[2]))
     body = "\n" * (-line - 1) + text.split("\n", -line - 1)[-1]
+    if not any(mark in body.lstrip("\n").partition("\n")[0] for mark in _DELIMITERS):
+        delimiter = "\t"  # one column, so its commas and semicolons are text
     (_, header), *rows = split_rows(path, body, delimiter)
     width = max(i for i, title in enumerate(header) if title) + 1
     for number, cells in rows:
@@ -174,6 +176,8 @@ def _read_json(path: Path) -> Table:
     if len(records) == 1 and isinstance(records[0][1], list):
         records = list(enumerate(records[0][1], 1))
     records = [(n, {"text": value} if isinstance(value, str) else value) for n, value in records]
+    if not records:
+        raise DataError(f"{path} is empty")
     titles: dict[str, str] = {}
     for number, record in records:
         if not isinstance(record, dict):

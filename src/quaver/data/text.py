@@ -73,7 +73,8 @@ def _text_columns(table: tables.Table, options: Options, label: int | None) -> l
         pairs = ([table.find(None, [name]) for name in pair] for pair in _PAIR_COLUMNS)
         found = next((pair for pair in pairs if None not in pair), found)
     others = [i for i, title in enumerate(table.header) if title and i != label]
-    if found == [None] and label is not None and len(others) == 1:
+    worded = [i for i in others if any(c.isalpha() for _, row in table.rows for c in row[i])]
+    if found == [None] and label is not None and len(worded) == len(others) == 1:
         return others
     if None in found:
         raise DataError(

@@ -52,6 +52,10 @@ def _by_name(label: str, names: tuple[str, ...]) -> list[int]:
 def _by_number(label: str, classes: int) -> int | None:
     if classes == 2 and label.lower() in _TRUTHS:
         return _TRUTHS[label.lower()]
+    # numpy.savetxt writes 719 as 7.190e+02. With fewer digits, it may have been rounded.
+    if match := re.fullmatch(r"\d(?:\.(\d+))?e\+?0?(\d)", label, re.IGNORECASE):
+        exact = len(match[1] or "") >= int(match[2]) and float(label).is_integer()
+        return int(float(label)) if exact else None
     # Spreadsheets write 1 as 1.0, 1,00 or '1; "1.000" and "1,000" may also mean a thousand.
     match = re.fullmatch(r"(?:label_|')?([+-]?\d{1,18})([.,]0+)?", label, re.IGNORECASE)
     if match is None or (len(match[2] or "") == 4 and 0 < int(match[1]) * 1000 < classes):
@@ -64,7 +68,7 @@ def _cause(label: str, number: int | None, matches: list[int], head: Classifier)
         return f"is out of range: the model's classes run from 0 to {head.classes - 1}"
     if matches:
         return f"fits classes {' and '.join(map(str, matches))}; give the number instead"
-    if re.fullmatch(r"[-+\d.,e ]+", label):
+    if re.fullmatch(r"[-+\d.,eE ]+", label):
         return "is not one class number"
     if not head.names:
         return "is not a number, and the model has no class names; list them with --label-names"
