@@ -1,13 +1,15 @@
 """How a kernel reads and writes its tensors, fused pointwise nodes included.
 
 A kernel sees a tensor with its axes cut into groups, and gives one flat index for each group.
-Vector lanes run along the last group. For example, `cuts=[2]` shows [batch, length, width] as rows
+Vector lanes run along the last group, unless a reader says otherwise.
+ For example, `cuts=[2]` shows [batch, length, width] as rows
 and columns.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 from quaver.codegen.builder import Builder
@@ -49,17 +51,21 @@ class Strided:
                     index = index // self.k.dim(size)
         return pointer
 
-    def _lanes(self, indices: Sequence[Index], lanes: int) -> list[Pointer]:
-        if (stride := self.stride(-1)) is not None:
+    def _lanes(self, indices: Sequence[Index], lanes: int, along: int = -1) -> list[Pointer]:
+        if (stride := self.stride(along)) is not None:
             first = self.address(indices)
             return [first + self.k.dim(stride) * lane for lane in range(lanes)]
-        return [self.address([*indices[:-1], indices[-1] + lane]) for lane in range(lanes)]
+        along %= len(indices)
+        return [
+            self.address([at + lane * (group == along) for group, at in enumerate(indices)])
+            for lane in range(lanes)
+        ]
 
-    def load(self, indices: Sequence[Index], lanes: int = 1) -> Value:
+    def load(self, indices: Sequence[Index], lanes: int = 1, along: int = -1) -> Value:
         """May return one lane, if all are the same element."""
-        if self.stride(-1) in (0, 1):
-            return self.address(indices).load(lanes if self.stride(-1) == 1 else 1)
-        return self.k.vector([pointer.load() for pointer in self._lanes(indices, lanes)])
+        if self.stride(along) in (0, 1):
+            return self.address(indices).load(lanes if self.stride(along) == 1 else 1)
+        return self.k.vector([pointer.load() for pointer in self._lanes(indices, lanes, along)])
 
     def store(self, indices: Sequence[Index], value: Value) -> None:
         if self.stride(-1) == 1:
@@ -91,9 +97,9 @@ class Operands:
     def constant(self, data: Array) -> Pointer:
         return self.pointer_to(View.of_constant(data).buffer)
 
-    def reader(self, node: Node, cuts: Sequence[int], shape: Shape | None = None) -> Reader:
+    def reader(self, node: Node, cuts: Sequence[int], shape: Shape | None = None, along: int = -1) -> Reader:
         """Reads an operand, broadcast to `shape`, computing it if it is fused."""
-        return Reader(self, node, cuts, node.shape if shape is None else shape)
+        return Reader(self, node, cuts, node.shape if shape is None else shape, along)
 
     def writer(self, cuts: Sequence[int]) -> Writer:
         """Takes the anchor's values through the epilogue and stores them."""
@@ -126,12 +132,13 @@ class Operands:
         return [view for views in found.values() for view in views]
 
 
+@dataclass(frozen=True)
 class Reader:
-    def __init__(self, operands: Operands, node: Node, cuts: Sequence[int], shape: Shape) -> None:
-        self.operands = operands
-        self.node = node
-        self.cuts = cuts
-        self.shape = shape
+    operands: Operands
+    node: Node
+    cuts: Sequence[int]
+    shape: Shape
+    along: int  # the group that lanes run along
 
     def load(self, indices: Sequence[Index], lanes: int = 1, anchor: Value | None = None) -> Value:
         operands, k = self.operands, self.operands.k
@@ -141,7 +148,8 @@ class Reader:
             data = view.buffer.data
             if data is not None and data.size == 1:
                 return k.constant(data.item(), data.dtype)
-            return operands.strided(view.broadcast(self.shape), self.cuts).load(indices, lanes)
+            strided = operands.strided(view.broadcast(self.shape), self.cuts)
+            return strided.load(indices, lanes, self.along)
 
         def value(node: Node) -> Value:
             if node not in values:

@@ -95,6 +95,9 @@ class Builder(Emitter):
     def index(self, value: Index) -> Value:
         return value if isinstance(value, Value) else self.constant(value, i64)
 
+    def choose(self, condition: Value, a: Pointer, b: Pointer) -> Pointer:
+        return Pointer(self, self.ir.select(condition.ir, a.ir, b.ir), a.dtype)
+
     def smaller(self, a: Index, b: Index) -> Index:
         return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.minimum(a, b)
 

@@ -128,7 +128,8 @@ Index: TypeAlias = Value | int
 class Pointer:
     """The address of an element. Adding an index moves by whole elements."""
 
-    def __init__(self, k: Builder, value: Any, dtype: DType = u8) -> None:
+    def __init__(self, k: Builder, value: Any, dtype: DType = u8, fixed: bool = False) -> None:
+        self.fixed = fixed  # the memory never changes, so loads may leave loops
         self.k = k
         self.ir = value
         self.dtype = dtype
@@ -140,7 +141,7 @@ class Pointer:
         offset = index if isinstance(index, Value) else self.k.constant(index, i64)
         moved = self.k.ir.gep(self.ir, [offset.ir], source_etype=llvm_type(self._stored))
         moved.type = self.ir.type
-        return Pointer(self.k, moved, self.dtype)
+        return Pointer(self.k, moved, self.dtype, self.fixed)
 
     def to(self, dtype: DType) -> Pointer:
         return Pointer(self.k, self.ir, dtype)
@@ -148,6 +149,8 @@ class Pointer:
     def load(self, lanes: int = 1, align: int | None = None) -> Value:
         kind = llvm_type(self._stored, lanes)
         loaded = self.k.ir.load(self.ir, typ=kind, align=align or self.dtype.itemsize)
+        if self.fixed:
+            loaded.set_metadata("invariant.load", self.k.function.module.add_metadata([]))
         value = Value(self.k, loaded, self._stored, lanes)
         return value != 0 if self.dtype == boolean else value
 

@@ -15,6 +15,8 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 # exp(r) for |r| <= ln(2) / 2
 _EXP = (1.0, 1.0, 0.499999931, 0.166665148, 0.0416684568, 0.00836941908, 0.00138131446)
+# 2^r for |r| <= 1/2
+_EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073375, 0.00967151297, 0.00132647274)
 # erf(x) = x * P(x^2) / Q(x^2) for |x| <= 3.9; beyond that it rounds to 1
 _ERF_LIMIT = 3.9
 _ERF_P = (1.12837887, 0.310451985, 0.066926306, 0.00839690637, 0.000300227351)
@@ -55,8 +57,11 @@ def exp(m: Arithmetic, x: Value) -> Value:
 
 def softmax_exp(m: Arithmetic, x: Value) -> Value:
     """exp for x <= 0. Tiny results are exactly 0, so masked keys and denormals cost nothing."""
-    mantissa, bits = _split_exp(m, x)
-    return m.select(x < -64.0, 0.0, mantissa * m.reinterpret((bits + 127) << 23, f32))
+    exponent = x * math.log2(math.e)
+    rounded = exponent + _ROUNDER
+    mantissa = polynomial(m, exponent - (rounded - _ROUNDER), _EXP2)
+    bits = m.reinterpret(mantissa, i32) + (m.reinterpret(rounded, i32) << 23)
+    return m.select(x < -64.0, 0.0, m.reinterpret(bits, f32))
 
 
 def log(m: Arithmetic, x: Value) -> Value:

@@ -7,6 +7,7 @@ transposes become strides of whoever reads, or writes, the tensor.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from quaver.ir import Dim, Graph, Input, Node, Result
@@ -24,6 +25,7 @@ from quaver.ops import (
     Reduce,
 )
 from quaver.ops.reductions import RowOp
+from quaver.passes.positions import find_dead_tokens
 from quaver.passes.views import Buffer, View
 
 _MOST_FUSED = 64  # nodes in a step; keeps kernels small however long a chain is
@@ -35,6 +37,7 @@ class Step:
     outputs: list[View]  # where the root's results go
     anchor: Node | None = None
     fused: list[Node] = field(default_factory=list)  # computed here; any other node is loaded
+    live: tuple[Node, int] | None = None  # LiveTokens and the anchor's token axis, to skip the dead
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -48,8 +51,18 @@ class Fused:
     views: dict[Node, View]  # every node that a step loads
 
 
-def fuse(graph: Graph) -> Fused:
-    return _Planner(graph).plan()
+def fuse(graph: Graph, skip_padding: bool = False) -> Fused:
+    """With `skip_padding`, steps say which tokens they may leave uncomputed."""
+    found = find_dead_tokens(graph) if skip_padding else None
+    if found is None:
+        return _Planner(graph).plan(graph.outputs.values())
+    live, token_axes = found
+    with_live = graph.with_outputs({str(n): x for n, x in enumerate([live, *graph.outputs.values()])})
+    fused = _Planner(with_live).plan(graph.outputs.values(), also_stored=[live])
+    for step in fused.steps:
+        if step.anchor in token_axes and step.root in token_axes:
+            step.live = (live, token_axes[step.anchor])
+    return fused
 
 
 def _is_widening(node: Node) -> bool:
@@ -74,15 +87,17 @@ class _Planner:
         # For each fused node, its steps, and whether it comes before the anchor there.
         self.places: dict[Node, set[tuple[Step, bool]]] = {}
 
-    def plan(self) -> Fused:
+    def plan(self, outputs: Iterable[Node], also_stored: Iterable[Node] = ()) -> Fused:
         graph = self.graph
+        for node in also_stored:
+            self._home(node)
         for slot, node in enumerate(graph.inputs.values()):
             self.homes[node] = View.whole(Buffer(node.type, slot))
         for node in graph.nodes:
             if node.value is not None:
                 self.homes[node] = View.of_constant(node.value)
         copies = []  # for outputs that are inputs, constants or other outputs
-        for slot, node in enumerate(graph.outputs.values(), len(graph.inputs)):
+        for slot, node in enumerate(outputs, len(graph.inputs)):
             output = View.whole(Buffer(node.type, slot))
             if self.homes.setdefault(node, output) is not output:
                 copies.append(Step(node, [output]))

@@ -54,7 +54,7 @@ class _Host:
                 continue
             started = time.perf_counter()
             operands = [values[x][0] if x.value is None else x.value for x in node.inputs]
-            values[node] = evaluate_node(node, operands, sizes)
+            values[node] = evaluate_node(node, operands, sizes, run=self._run_body)
             if profile is not None:
                 seconds, work = time.perf_counter() - started, multiply_adds(node)
                 work = dims.evaluate(work, sizes)

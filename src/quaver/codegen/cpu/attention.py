@@ -10,6 +10,7 @@ import math
 from quaver.codegen.access import Reader, extents
 from quaver.codegen.cpu.kernel import Kernel
 from quaver.codegen.cpu.tiles import Matrix, Tiling
+from quaver.codegen.cpu.tokens import Live, unmasked
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import Dim, Node, Shape, dims
 from quaver.ir.types import f32
@@ -18,82 +19,136 @@ from quaver.ops.transcendental import softmax_exp
 
 
 def attention(k: Kernel) -> None:
-    node, op = k.anchor, k.anchor.op
-    assert isinstance(op, Attention)
-    query, key, value, *bias = node.inputs
-    cuts = [node.rank - 2, node.rank - 1]
-    heads, queries, value_width = extents(node.shape, cuts)
-    key_count, width = key.shape[-2:]
-    dot = k.target.float_dot
-    tiling = Tiling(dot, *next(tile for tile in dot.tiles if tile[1] == 2))
-    block = tiling.width
+    _Attention(k).emit()
 
-    def reader(x: Node, matrix: Shape | None = None) -> Reader:
-        return k.operands.reader(x, cuts, (*node.shape[:-2], *(matrix or x.shape[-2:])))
 
-    keys = Matrix(k.scratch(f32, key_count * width), k.dim(width))
-    values = Matrix(k.scratch(f32, key_count * value_width), k.dim(value_width))
-    turned_queries = k.scratch(f32, width * block)
-    scores = Matrix(k.scratch(f32, key_count * block), block)
-    results = Matrix(k.scratch(f32, value_width * block), block)
-    writer = k.operands.writer(cuts)
-    staged_head = k.variable(-1)
+class _Attention:
+    def __init__(self, k: Kernel) -> None:
+        self.k = k
+        self.node = node = k.anchor
+        assert isinstance(node.op, Attention)
+        self.op = node.op
+        self.query, self.key, self.value, *bias = node.inputs
+        self.cuts = [node.rank - 2, node.rank - 1]
+        self.heads, self.queries, self.value_width = extents(node.shape, self.cuts)
+        self.key_count, self.width = self.key.shape[-2:]
+        self.bias = self._reader(bias[0], (self.queries, self.key_count)) if bias else None
+        # A bias that is the same for every query is a mask of keys, which can then be left out.
+        self.masks_keys = bool(bias) and (bias[0].rank < 2 or bias[0].shape[-2] == 1)
+        self.keys = Matrix(k.scratch(f32, self.key_count * self.width), k.dim(self.width))
+        self.values = Matrix(k.scratch(f32, self.key_count * self.value_width), k.dim(self.value_width))
+        self.key_biases = k.scratch(f32, self.key_count)
+        self.kept = k.variable(k.index(k.dim(self.key_count)))
 
-    for head, query_block in k.tasks(heads, dims.ceildiv(queries, block)):
-        with k.on_change(staged_head, head):
-            _copy_rows(k, keys, reader(key), head, key_count, width)
-            _copy_rows(k, values, reader(value), head, key_count, value_width)
-        first = query_block * block
+    def _reader(self, x: Node, matrix: Shape | None = None) -> Reader:
+        return self.k.operands.reader(x, self.cuts, (*self.node.shape[:-2], *(matrix or x.shape[-2:])))
+
+    def emit(self) -> None:
+        k, dot = self.k, self.k.target.float_dot
+        wide, narrow = (
+            Tiling(dot, *next((tile for tile in dot.tiles if tile[1] == vectors), (6, vectors)))
+            for vectors in (2, 1)
+        )
+        live = Live.of(k, 2) if self.node.rank == 4 else None
+        staged_head = k.variable(-1)
+        for head, block in k.tasks(self.heads, dims.ceildiv(self.queries, wide.width)):
+            first = block * wide.width
+            count = k.smaller(k.dim(self.queries) - first, wide.width)
+            if live:  # up to the last live query
+                token = head // k.dim(self.node.shape[1]) * k.dim(self.queries) + first
+                needed = k.variable(0)
+                for lane in k.range(count):
+                    needed.set(k.select(live.holds(token + lane), lane + 1, needed.get()))
+                count = needed.get()
+            with k.when(k.index(count) > 0):
+                with k.on_change(staged_head, head):
+                    self._stage_keys(head)
+                with k.when(k.index(count) > narrow.width):
+                    self._block(wide, head, first, count)
+                with k.when(k.index(count) <= narrow.width):
+                    self._block(narrow, head, first, count)
+
+    def _stage_keys(self, head: Index) -> None:
+        """Copies a head's keys and values into contiguous rows."""
+        k, bias = self.k, self.bias
+
+        def copy(key: Index, row: Index) -> None:
+            for to, x in ((self.keys, self.key), (self.values, self.value)):
+                for column, lanes in k.vectors(k.dim(x.shape[-1]), 4 * k.target.lanes):
+                    to.at(row, column).store(self._reader(x).load([head, key, column], lanes))
+
+        if bias is None or not self.masks_keys:
+            for key in k.range(k.dim(self.key_count)):
+                copy(key, key)
+            return
+        self.kept.set(0)
+        for key, counts in unmasked(k, lambda at: bias.load([head, 0, at]), k.dim(self.key_count)):
+            with k.when(counts):
+                copy(key, self.kept.get())
+                (self.key_biases + self.kept.get()).store(bias.load([head, 0, key]))
+                self.kept.set(self.kept.get() + 1)
+
+    def _block(self, tiling: Tiling, head: Index, first: Index, count: Index) -> None:
+        k, block = self.k, tiling.width
+        keys = self.kept.get() if self.masks_keys else k.dim(self.key_count)
         # Lanes past the last query repeat it; their results are not stored.
-        last = k.dim(queries) - 1
-        rows = [k.smaller(first + lane, last) for lane in range(block)]
-        _turn_queries(k, turned_queries, reader(query), head, rows, width)
+        rows = [first + k.smaller(lane, count - 1) for lane in range(block)]
+        queries = k.scratch(f32, self.width * block)
+        _turn_queries(k, queries, self._reader(self.query), head, rows, self.width)
 
-        peak = k.variable(k.constant(-math.inf, f32, block))
-        for row, height in tiling.row_tiles(k, k.dim(key_count)):
-            tile = tiling.zeros(k, height)
-            tile = tiling.multiply(k, tile, keys.starting(row), turned_queries, k.dim(width))
+        scores = Matrix(k.scratch(f32, self.key_count * block), block)
+        for row, height in tiling.row_tiles(k, keys):
+            start = tiling.zeros(k, height)
+            tile = tiling.multiply(k, start, self.keys.starting(row), queries, k.dim(self.width))
             tiling.store(scores.starting(row), tile)
-        for row in k.range(k.dim(key_count)):
-            score = scores.at(row).load(block) * op.scale
-            if bias:
-                biases = reader(bias[0], (queries, key_count))
-                same_for_all = bias[0].rank < 2 or bias[0].shape[-2] == 1
-                chosen = rows[:1] if same_for_all else rows
-                score = score + k.vector([biases.load([head, at, row]) for at in chosen])
-            scores.at(row).store(score)
-            peak.set(k.maximum(score, peak.get()))
+        factor = 1.0 / self._exponentiate(scores, keys, head, rows)
 
-        total = k.variable(k.constant(0, f32, block))
-        for row in k.range(k.dim(key_count)):
-            power = softmax_exp(k, scores.at(row).load(block) - peak.get())
-            scores.at(row).store(power)
-            total.set(total.get() + power)
-
-        turned_values = Matrix(values.base, 1, values.row_stride)
-        factor = 1.0 / total.get()
-        for row, height in tiling.row_tiles(k, k.dim(value_width)):
-            tile = tiling.zeros(k, height)
-            tile = tiling.multiply(
-                k, tile, turned_values.starting(row), scores.base, k.dim(key_count)
-            )
+        results = Matrix(k.scratch(f32, self.value_width * block), block)
+        turned_values = Matrix(self.values.base, 1, self.values.row_stride)
+        for row, height in tiling.row_tiles(k, k.dim(self.value_width)):
+            start = tiling.zeros(k, height)
+            tile = tiling.multiply(k, start, turned_values.starting(row), scores.base, keys)
             tiling.store(results.starting(row), tile)
-        for row in k.range(k.dim(value_width)):
-            result = results.at(row).load(block) * factor
-            results.at(row).store(
-                k.select(factor == factor, result, 0.0) if op.nan_to_zero else result
-            )
+        self._write(results, factor, head, first, count)
 
-        for lane in k.range(k.smaller(k.dim(queries) - first, block)):
-            for column, lanes in k.vectors(k.dim(value_width), k.target.lanes):
-                line = [results.at(column + step, lane).load() for step in range(lanes)]
-                writer.store([head, first + lane, column], k.vector(line))
+    def _exponentiate(self, scores: Matrix, keys: Index, head: Index, rows: list[Index]) -> Value:
+        """Replaces the scores by the softmax's numerators, and returns each query's sum."""
+        k, block = self.k, len(rows)
+        peak = k.variable(k.constant(-math.inf, f32, block))
+        for key in k.range(keys):
+            score = scores.at(key).load(block) * self.op.scale
+            if self.masks_keys:
+                score = score + (self.key_biases + key).load()
+            elif self.bias:
+                score = score + k.vector([self.bias.load([head, row, key]) for row in rows])
+            scores.at(key).store(score)
+            peak.set(k.maximum(score, peak.get()))
+        total = k.variable(k.constant(0, f32, block))
+        # Several keys at once hide the polynomial's latency.
+        for key, together in k.vectors(keys, 4 * k.target.lanes // block):
+            peaks = peak.get().shuffle([*range(block)] * together)
+            powers = softmax_exp(k, scores.at(key).load(block * together) - peaks)
+            scores.at(key).store(powers)
+            for part in range(together):
+                total.set(total.get() + powers.shuffle(range(part * block, (part + 1) * block)))
+        return total.get()
 
-
-def _copy_rows(k: Kernel, to: Matrix, source: Reader, head: Index, rows: Dim, width: Dim) -> None:
-    for row in k.range(k.dim(rows)):
-        for column, lanes in k.vectors(k.dim(width), 4 * k.target.lanes):
-            to.at(row, column).store(source.load([head, row, column], lanes))
+    def _write(self, results: Matrix, factor: Value, head: Index, first: Index, count: Index) -> None:
+        """Normalises the results, turns them back, and runs the epilogue."""
+        k, side, width = self.k, self.k.target.lanes, self.k.dim(self.value_width)
+        turned = Matrix(k.scratch(f32, factor.lanes * self.value_width), width)
+        for start in range(0, factor.lanes, side):
+            part = factor.shuffle(range(start, start + side))
+            for column, lanes in k.vectors(width, side):
+                lines = [results.at(column + step, start).load(side) * part for step in range(lanes)]
+                if self.op.nan_to_zero:
+                    lines = [k.select(part == part, line, 0.0) for line in lines]
+                for lane, line in enumerate(transposed(k, lines)):
+                    turned.at(start + lane, column).store(line)
+        writer = k.operands.writer(self.cuts)
+        for row in k.range(count):
+            for column, lanes in k.vectors(width, k.wide_lanes()):
+                writer.store([head, first + row, column], turned.at(row, column).load(lanes))
 
 
 def _turn_queries(

@@ -34,7 +34,7 @@ class Generated:
 
 def generate_program(graph: Graph, target: Target) -> Generated:
     lowered = lower(graph)
-    fused = fuse(lowered)
+    fused = fuse(lowered, skip_padding=True)
     symbols = (*kernel.HEADER, *symbols_of(graph))
     names: dict[str, str] = {}  # by source, so that layers of the same shape share one kernel
     launches, steps = [], []

@@ -7,7 +7,11 @@ from quaver.codegen.cpu import elementwise, rows
 from quaver.codegen.cpu.attention import attention
 from quaver.codegen.cpu.depthwise import depthwise, is_depthwise
 from quaver.codegen.cpu.kernel import Kernel
-from quaver.codegen.cpu.matrix import default_blocking, matrix
+from quaver.codegen.cpu.matrix import matrix
+from quaver.codegen.cpu.schedules import default_schedule
+from quaver.codegen.cpu.tokens import live_tokens
+from quaver.codegen.cpu.winograd import Winograd, winograd
+from quaver.passes.positions import LiveTokens
 from quaver.codegen.cpu.product import Product, choose_arithmetic
 from quaver.codegen.cpu.windows import pool
 from quaver.ir import Op
@@ -19,7 +23,11 @@ def _product(k: Kernel) -> None:
         return
     product = Product.of(k.anchor)
     arithmetic = choose_arithmetic(product, k.target)
-    matrix(k, product, arithmetic, default_blocking(product, arithmetic.dot))
+    schedule = default_schedule(product, arithmetic.dot, k.target)
+    if isinstance(schedule, Winograd):
+        winograd(k, product, schedule)
+    else:
+        matrix(k, product, arithmetic, schedule)
 
 
 _GENERATORS: dict[type[Op], Callable[[Kernel], None]] = {
@@ -29,6 +37,7 @@ _GENERATORS: dict[type[Op], Callable[[Kernel], None]] = {
     ops.Gather: elementwise.gather,
     ops.Iota: elementwise.iota,
     ops.LayerNorm: rows.layer_norm,
+    LiveTokens: live_tokens,
     ops.MatMul: _product,
     ops.Pool: pool,
     ops.QuantizeRows: rows.quantize_rows,

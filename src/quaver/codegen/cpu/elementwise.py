@@ -23,6 +23,9 @@ def pointwise(k: Kernel) -> None:
     source, sink = k.operands.reader(root, [cut]), k.operands.strided(output, [cut])
     gathered = any(stride not in (0, 1) for v in views for _, stride in v.runs(slice(cut, None)))
     most = k.target.lanes if gathered else k.wide_lanes()
+    if isinstance(width, int) and 1 < width <= 4 and output.is_contiguous and rows != 1:
+        _interleave(k, cut, width)
+        return
     if isinstance(width, int) and width <= _PIECE:
         for row in k.rows(rows, width):
             for column, lanes in k.vectors(width, most):
@@ -34,6 +37,30 @@ def pointwise(k: Kernel) -> None:
         start = piece * _PIECE
         for at, lanes in k.vectors(k.smaller(k.dim(width) - start, _PIECE), most):
             sink.store([row, start + at], source.load([row, start + at], lanes))
+
+
+def _interleave(k: Kernel, cut: int, width: int) -> None:
+    """For very short rows, such as RGB pixels: lanes run down the rows, one column at a time."""
+    root = k.step.root
+    views = [view.broadcast(root.shape) for view in k.operands.leaves(root)]
+    inner = next(a for a in range(cut + 1) if all(len(v.runs(slice(a, cut))) <= 1 for v in views))
+    outer, length, _ = extents(root.shape, [inner, cut])
+    source = k.operands.reader(root, [inner, cut], along=1)
+    sink = k.operands.strided(k.step.outputs[0], [inner, cut])
+    pieces = dims.ceildiv(length, _PIECE)
+    for item in k.rows(outer * pieces, dims.minimum(length, _PIECE)):
+        block, piece = k.unflatten(item, [outer, pieces])
+        start = piece * _PIECE
+        for at, lanes in k.vectors(k.smaller(k.dim(length) - start, _PIECE), 2 * k.target.lanes):
+            columns = [source.load([block, start + at, column], lanes) for column in range(width)]
+            if lanes == 1:
+                woven = k.vector(columns)
+            else:
+                a, b, c, d = (columns * 2)[:4]
+                halves = a.shuffle(range(2 * lanes), b), c.shuffle(range(2 * lanes), d)
+                order = [column * lanes + row for row in range(lanes) for column in range(width)]
+                woven = halves[0].shuffle(order, halves[1])
+            sink.address([block, start + at, 0]).store(woven)
 
 
 def iota(k: Kernel) -> None:

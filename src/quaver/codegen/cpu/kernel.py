@@ -64,6 +64,7 @@ class Kernel(Builder):
             with self.at_entry():
                 entry = self.pointer_argument(0, i64) + len(self.buffers)
                 self.buffers[buffer] = entry.load_pointer(buffer.type.dtype)
+                self.buffers[buffer].fixed = buffer.data is not None
         return self.buffers[buffer]
 
     def scratch(self, dtype: DType, count: Dim) -> Pointer:

@@ -8,7 +8,7 @@ from quaver.codegen.cpu.tiles import Matrix, Tiling
 from quaver.codegen.cpu.windows import locate, taps
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import Dim, DType, dims
-from quaver.ir.types import i32
+from quaver.ir.types import i32, i64
 from quaver.ops import Conv
 from quaver.passes.views import View
 
@@ -47,11 +47,14 @@ class Left:
         )
         self._packed_block = k.variable(-1)
 
-    def block(self, key: Index, batch: Index, first: Index, count: Index, most: Dim) -> Matrix:
-        """Rows `first` to `first + count`; `key` identifies them among a thread's tasks."""
+    def block(
+        self, key: Index, batch: Index, first: Index, count: Index, most: Dim, numbers: Pointer | None
+    ) -> Matrix:
+        """`count` rows from `first`, or those that `numbers` lists. `key` identifies the block."""
         k = self.k
         if self.in_place:
-            return Matrix(self.source.address([batch, first, 0]), k.dim(self.source.stride(1) or 0))
+            base = self.source.address([batch, 0 if numbers else first, 0])
+            return Matrix(base, k.dim(self.source.stride(1) or 0), row_numbers=numbers)
         # An odd number of cache lines keeps a tile's rows out of each other's cache sets.
         line = 64 // self.dot.left.itemsize
         stride = (
@@ -63,7 +66,8 @@ class Left:
         with k.on_change(self._packed_block, key):
             for row in k.range(count):
                 if self.window is None:
-                    self._copy(packed.at(row), [batch, first + row], self.product.depth)
+                    number = k.cast((numbers + row).load(), i64) if numbers else first + row
+                    self._copy(packed.at(row), [batch, number], self.product.depth)
                 else:
                     self._copy_window(packed.at(row), batch, first + row)
                 for column in k.range(k.dim(self.product.depth), k.dim(self.depth)):
@@ -129,15 +133,20 @@ class Right:
         self.tiling = tiling
         self.panel_size = round_up(product.depth, tiling.dot.depth) * tiling.width
         self.padded_columns = round_up(product.columns, tiling.width)
-        self.initial: Pointer | None = None  # what each column's sum starts from
+        self._initial: Pointer | None = None
         self._packed_block = k.variable(-1)
         if product.weights is not None:
             weights = centred(product, tiling.dot.right)
             self.packed = k.operands.constant(tiling.pack(weights))
+            self.packed.fixed = False  # hoisting a short panel out of the loop would only spill it
             if remainder := product.op.left_zero - arithmetic.left_shift:
                 sums = (weights.sum(1, dtype=np.int64) * -remainder).astype(i32)
                 padding = -sums.shape[1] % tiling.width
-                self.initial = k.operands.constant(np.pad(sums, ((0, 0), (0, padding))))
+                self._initial = k.operands.constant(np.pad(sums, ((0, 0), (0, padding))))
+
+    def initial(self, batch: Index, first: Index) -> Pointer | None:
+        """What the sums of the columns from `first` start at, unless that is 0."""
+        return self._initial and self._initial + batch * self.k.dim(self.padded_columns) + first
 
     def panels(self, key: Index, batch: Index, first: Index, count: Index, most: int) -> Pointer:
         """The panels for `count` columns from `first`."""

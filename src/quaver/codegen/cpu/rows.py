@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from quaver.codegen.access import Reader, extents
 from quaver.codegen.cpu.kernel import Kernel, round_up
+from quaver.codegen.cpu.tokens import live_rows
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import Dim, dims
 from quaver.ir.types import f32, i32
@@ -77,7 +78,7 @@ def layer_norm(k: Kernel) -> None:
     assert isinstance(k.anchor.op, LayerNorm)
     cuts, rows, width = _shape(k)
     source, writer = k.operands.reader(k.anchor.inputs[0], cuts), k.operands.writer(cuts)
-    for row in k.rows(rows, width):
+    for row in live_rows(k, rows, width):
         x = Row.staged(k, source, row, width)
         mean = x.mean()
 
@@ -93,7 +94,7 @@ def layer_norm(k: Kernel) -> None:
 def softmax(k: Kernel) -> None:
     cuts, rows, width = _shape(k)
     source, writer = k.operands.reader(k.anchor.inputs[0], cuts), k.operands.writer(cuts)
-    for row in k.rows(rows, width * 2):
+    for row in live_rows(k, rows, width * 2):
         x = Row.staged(k, source, row, width)
         peak = x.reduce("max")
 
@@ -111,16 +112,18 @@ def quantize_rows(k: Kernel) -> None:
     cuts, rows, width = _shape(k)
     source = k.operands.reader(k.anchor.inputs[0], cuts)
     values, scales, zeros = (k.operands.strided(view, cuts) for view in k.step.outputs)
-    for row in k.rows(rows, width):
+    for row in live_rows(k, rows, width):
         data = k.scratch(f32, width)
-        low, high = (k.variable(k.constant(0, f32, LANES)) for _ in range(2))
-        for column, lanes in k.vectors(k.dim(width), LANES):
+        wide = 4 * k.target.lanes  # enough independent work to hide a long prologue's latency
+        low, high = (k.variable(k.constant(0, f32, wide // 2)) for _ in range(2))
+        for column, lanes in k.vectors(k.dim(width), wide):
             x = source.load([row, column], lanes)
             (data + column).store(x)
-            if 1 < lanes < LANES:  # repeats do not change a range
-                x = x.shuffle([lane % lanes for lane in range(LANES)])
-            low.set(k.minimum(x, low.get()))
-            high.set(k.maximum(x, high.get()))
+            if 1 < lanes < wide:  # repeats do not change a range
+                x = x.shuffle([lane % lanes for lane in range(wide)])
+            for part in x.halves() if lanes > 1 else [x]:
+                low.set(k.minimum(part, low.get()))
+                high.set(k.maximum(part, high.get()))
         scale, inverse, zero = row_affine(k, low.get().fold(k.minimum), high.get().fold(k.maximum))
         scales.store([row, 0], scale)
         zeros.store([row, 0], zero)

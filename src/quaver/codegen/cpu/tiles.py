@@ -1,7 +1,7 @@
 """The innermost loops of every matrix product: a tile of sums held in registers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from quaver.codegen.cpu.dots import Dot, Sums
 from quaver.codegen.cpu.kernel import Kernel
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import Array
+from quaver.ir.types import i64
 
 CACHE_LINE = 64
 
@@ -20,12 +21,26 @@ class Matrix:
     base: Pointer
     row_stride: Index
     column_stride: Index = 1
+    row_numbers: Pointer | None = None  # if only some rows are visited, which ones
 
     def at(self, row: Index, column: Index = 0) -> Pointer:
+        if self.row_numbers is not None:
+            row = self.base.k.cast((self.row_numbers + row).load(), i64)
         return self.base + row * self.row_stride + column * self.column_stride
 
     def starting(self, row: Index, column: Index = 0) -> "Matrix":
-        return Matrix(self.at(row, column), self.row_stride, self.column_stride)
+        if self.row_numbers is None:
+            return replace(self, base=self.at(row, column))
+        base = self.base + column * self.column_stride
+        return replace(self, base=base, row_numbers=self.row_numbers + row)
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """Each turn of the inner loop asks for the next `lines` cache lines, starting at `start`."""
+
+    start: Pointer
+    lines: int
 
 
 @dataclass(frozen=True)
@@ -91,12 +106,9 @@ class Tiling:
         left: Matrix,
         panel: Pointer,
         depth: Index,
-        ahead: Pointer | None = None,
+        ahead: Prefetch | None = None,
     ) -> Sums:
-        """`start + left @ panel` over `depth` elements, in order.
-
-        Each turn of the loop also prefetches one cache line, counting from `ahead`.
-        """
+        """`start + left @ panel` over `depth` elements, in order."""
         dot = self.dot
         turn = dot.depth * dot.steps
         sums = [[k.variable(total) for total in totals] for totals in start]
@@ -120,8 +132,9 @@ class Tiling:
 
         whole = depth // turn * turn
         for at in k.range(0, whole, turn):
-            if ahead is not None:
-                k.prefetch(ahead + at * (CACHE_LINE // (turn * dot.right.itemsize)))
+            for line in range(ahead.lines if ahead else 0):
+                assert ahead is not None
+                k.prefetch(ahead.start + self._fetched(at, ahead.lines) + self._fetched(turn, line))
             advance(at, dot.steps)
         if not isinstance(depth, int):
             for at in k.range(whole, depth, dot.depth):
@@ -130,6 +143,16 @@ class Tiling:
             advance(whole, depth % turn // dot.depth)
         return [[total.get() for total in totals] for totals in sums]
 
-    def prefetched(self, depth: Index) -> Index:
-        """How many elements of a panel one call of `multiply` prefetches."""
-        return depth * (CACHE_LINE // (self.dot.depth * self.dot.steps * self.dot.right.itemsize))
+    def _fetched(self, depth: Index, lines: int) -> Index:
+        """How many elements are prefetched in the course of `depth`."""
+        turn_bytes = self.dot.depth * self.dot.steps * self.dot.right.itemsize
+        return depth * (lines * CACHE_LINE // turn_bytes)
+
+    def share_of_next(
+        self, k: Kernel, panel: Pointer, depth: Index, row: Index, tiles: int
+    ) -> Prefetch:
+        """Between them, the first `tiles` tiles of rows prefetch the weights that follow `panel`."""
+        turn_bytes = self.dot.depth * self.dot.steps * self.width * self.dot.right.itemsize
+        lines = -(-turn_bytes // (CACHE_LINE * tiles))
+        share, size = row // self.rows * self._fetched(depth, lines), depth * self.width
+        return Prefetch(panel + k.select(k.index(share) < size, size + share, 0), lines)
