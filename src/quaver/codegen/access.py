@@ -169,5 +169,12 @@ class Writer:
         self.epilogue = epilogue
         self.output = output
 
+    def addresses(self, indices: Sequence[Index]) -> list[Pointer]:
+        """Where a store would touch the result, and any operand as large, such as a residual."""
+        operands, shape, cuts = self.epilogue.operands, self.epilogue.shape, self.epilogue.cuts
+        large = [view for view in operands.leaves(self.epilogue.node) if view.shape == shape]
+        tensors = [self.output, *(operands.strided(view, cuts) for view in large)]
+        return [tensor.address(indices) for tensor in tensors]
+
     def store(self, indices: Sequence[Index], value: Value) -> None:
         self.output.store(indices, self.epilogue.load(indices, value.lanes, value))

@@ -139,14 +139,14 @@ class _Block:
         end = k.maximum(k.minimum(k.dim(plane.width) - start, span), begin)
         end = k.select((y >= 0) & (y < k.dim(plane.height)), end, begin)
         first = (self.batch * k.dim(plane.height) + y) * k.dim(plane.width) + start
-        for at in k.range(span):
-            with k.when((at < begin) | (at >= end)):
+        for outside in ((0, begin), (end, span)):
+            for at in k.range(*outside):
                 (to + at * self.lanes).store(k.constant(0, f32, self.lanes))
-            with k.when((at >= begin) & (at < end)):
-                value = source.load([first + at, self.channel], self.lanes)
-                if x.dtype != f32:
-                    value = k.cast(k.cast(value, i32) - k.anchor.op.left_zero, f32)
-                (to + at * self.lanes).store(value)
+        for at in k.range(begin, end):
+            value = source.load([first + at, self.channel], self.lanes)
+            if x.dtype != f32:
+                value = k.cast(k.cast(value, i32) - k.anchor.op.left_zero, f32)
+            (to + at * self.lanes).store(value)
 
     def _line_of_taps(self, sums: list[Value], source: Pointer, line: Index) -> list[Value]:
         window, channels = self.plane.window, self.k.dim(self.k.anchor.shape[-1])

@@ -17,6 +17,7 @@ from quaver.ir.types import i64
 from quaver.ops import Conv
 
 _COLD_WEIGHTS = 1 << 15  # elements; fewer are not worth prefetching
+_LONG_SUM = 128  # terms; after fewer there is no time for a prefetch to arrive
 _TASK_MULTIPLY_ADDS = 1 << 16
 
 
@@ -45,6 +46,16 @@ def matrix(k: Kernel, product: Product, arithmetic: Arithmetic, blocking: Blocki
     _Matrix(k, product, arithmetic, blocking).emit()
 
 
+@dataclass(frozen=True)
+class _Task:
+    batch: Index
+    top: Index
+    numbers: Pointer | None  # the rows, if they do not simply count on from `top`
+    height: Index
+    first: Index
+    width: Index
+
+
 class _Matrix:
     def __init__(self, k: Kernel, product: Product, arithmetic: Arithmetic, blocking: Blocking) -> None:
         self.k = k
@@ -58,6 +69,8 @@ class _Matrix:
         self.sums = Matrix(k.scratch(arithmetic.dot.total, self.most_rows * self.chunk), self.chunk)
         is_dense_layer = product.node.rank == 3 and not product.batch_shape
         self.live = Live.of(k, 1) if is_dense_layer else None
+        batch_axes = 0 if isinstance(product.op, Conv) else len(product.batch_shape)
+        self.writer = k.operands.writer([batch_axes, product.node.rank - 1])
 
     def emit(self) -> None:
         k, product, chunk, live = self.k, self.product, self.chunk, self.live
@@ -80,15 +93,15 @@ class _Matrix:
                 left = self.left.block(key, batch, top, height, self.most_rows, numbers)
                 key = batch * k.dim(chunks) + column_chunk
                 panels = self.right.panels(key, batch, first, width, chunk)
-                self._accumulate(left, panels, self.right.initial(batch, first), height, width)
-                self._finish(batch, top, numbers, first, height, width)
+                task = _Task(batch, top, numbers, height, first, width)
+                self._accumulate(task, left, panels)
+                self._finish(task)
 
-    def _accumulate(
-        self, left: Matrix, panels: Pointer, initial: Pointer | None, height: Index, width: Index
-    ) -> None:
+    def _accumulate(self, task: _Task, left: Matrix, panels: Pointer) -> None:
         """sums = initial + left @ panels, one L1-sized piece of a panel at a time."""
         k, tiling, sums = self.k, self.tiling, self.sums
         depth, piece = k.dim(self.left.depth), self.blocking.block_depth
+        initial = self.right.initial(task.batch, task.first)
         single = isinstance(depth, int) and depth <= piece
         even = isinstance(depth, int) and depth % piece == 0
         if initial is None and not single:
@@ -98,7 +111,7 @@ class _Matrix:
         weights = self.product.weights
         cold = weights is not None and weights.size >= _COLD_WEIGHTS
         fewest_tiles = -(-min(16, dims.estimate(self.product.rows, 16)) // tiling.rows)
-        for column in k.range(0, width, tiling.width):
+        for column in k.range(0, task.width, tiling.width):
             for at in k.range(0, depth if isinstance(depth, int) else k.maximum(depth, 1), piece):
                 count = depth if single else piece if even else k.smaller(depth - at, piece)
                 panel = panels + column * depth + at * tiling.width
@@ -108,29 +121,33 @@ class _Matrix:
                     resume = k.index(at) > 0
                     base = k.choose(resume, sums.at(0, column), start.base)
                     start = Matrix(base, k.select(resume, sums.row_stride, 0))
-                for row, rows in tiling.row_tiles(k, height):
+                for row, rows in tiling.row_tiles(k, task.height):
+                    # A task's part of the result is too narrow for the hardware to see coming.
+                    for line in range(rows if dims.estimate(self.product.depth) >= _LONG_SUM else 0):
+                        for address in self.writer.addresses(self._position(task, row + line, column)):
+                            k.prefetch(address)
                     ahead = tiling.share_of_next(k, panel, count, row, fewest_tiles) if cold else None
                     tile = tiling.load(start.starting(row), rows) if start else tiling.zeros(k, rows)
                     tile = tiling.multiply(k, tile, left.starting(row, at), panel, count, ahead)
                     tiling.store(sums.starting(row, column), tile)
 
-    def _finish(
-        self, batch: Index, top: Index, numbers: Pointer | None, first: Index, height: Index, width: Index
-    ) -> None:
+    def _finish(self, task: _Task) -> None:
         """Runs the epilogue over a task's sums."""
-        k, product = self.k, self.product
-        cuts = [len(product.batch_shape), product.node.rank - 1]
-        if isinstance(product.op, Conv):  # groups lie side by side along the channels
-            cuts[0], batch, first = 0, 0, batch * k.dim(product.columns) + first
-        writer = k.operands.writer(cuts)
+        k, product, width = self.k, self.product, task.width
         widths = [width]
         if isinstance(product.columns, int) and not isinstance(width, int):
             widths = [self.chunk, product.columns % self.chunk]
         for case in widths:
             with k.when(len(widths) == 1 or width == case):
-                # Down the rows first, so that each column's constants are loaded once.
-                for column, lanes in k.vectors(case, k.wide_lanes()):
-                    for row in k.range(height):
-                        number = k.cast((numbers + row).load(), i64) if numbers else top + row
+                for row in k.range(task.height):
+                    for column, lanes in k.vectors(case, k.wide_lanes()):
                         value = self.sums.at(row, column).load(lanes)
-                        writer.store([batch, number, first + column], value)
+                        self.writer.store(self._position(task, row, column), value)
+
+    def _position(self, task: _Task, row: Index, column: Index) -> list[Index]:
+        """Where one of a task's sums belongs in the result."""
+        k = self.k
+        row = k.cast((task.numbers + row).load(), i64) if task.numbers else task.top + row
+        if isinstance(self.product.op, Conv):  # groups lie side by side along the channels
+            return [0, row, task.batch * k.dim(self.product.columns) + task.first + column]
+        return [task.batch, row, task.first + column]

@@ -99,7 +99,7 @@ def winograd(k: Kernel, product: Product, schedule: Winograd) -> None:
     sum_stride = most * tiling.width + CACHE_LINE // 4
     inputs, sums = k.scratch(i16, _POINTS * input_stride), k.scratch(i32, _POINTS * sum_stride)
     panel_size = channels * tiling.width
-    row_tiles = -(-min(schedule.block_tiles, dims.estimate(tiles, 1)) // tiling.rows)
+    row_tiles = -(-min(schedule.block_tiles, dims.estimate(tiles)) // tiling.rows)
     transformed_block = k.variable(-1)
 
     for block_index, panel_index in k.tasks(dims.ceildiv(tiles, block), panels):
