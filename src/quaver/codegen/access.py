@@ -97,7 +97,9 @@ class Operands:
     def constant(self, data: Array) -> Pointer:
         return self.pointer_to(View.of_constant(data).buffer)
 
-    def reader(self, node: Node, cuts: Sequence[int], shape: Shape | None = None, along: int = -1) -> Reader:
+    def reader(
+        self, node: Node, cuts: Sequence[int], shape: Shape | None = None, along: int = -1
+    ) -> Reader:
         """Reads an operand, broadcast to `shape`, computing it if it is fused."""
         return Reader(self, node, cuts, node.shape if shape is None else shape, along)
 

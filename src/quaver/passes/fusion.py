@@ -57,7 +57,9 @@ def fuse(graph: Graph, skip_padding: bool = False) -> Fused:
     if found is None:
         return _Planner(graph).plan(graph.outputs.values())
     live, token_axes = found
-    with_live = graph.with_outputs({str(n): x for n, x in enumerate([live, *graph.outputs.values()])})
+    with_live = graph.with_outputs(
+        {str(n): x for n, x in enumerate([live, *graph.outputs.values()])}
+    )
     fused = _Planner(with_live).plan(graph.outputs.values(), also_stored=[live])
     for step in fused.steps:
         if step.anchor in token_axes and step.root in token_axes:

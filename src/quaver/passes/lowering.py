@@ -76,9 +76,13 @@ def clamp_once(node: Node, uses: Uses) -> Node | None:
                 if limit.value is not None and other.shape == x.shape:
                     inner = other
                     bounds = (limit.value, None) if function == "max" else (None, limit.value)
-        least, most = (np.asarray(b if b is not None else d, f32) for b, d in zip(bounds, (-np.inf, np.inf)))
+        least, most = (
+            np.asarray(b if b is not None else d, f32) for b, d in zip(bounds, (-np.inf, np.inf))
+        )
         # NaN must still end at 0, so 0 has to be within every clamp.
-        if all(b is None for b in bounds) or not all((a <= 0).all() for a in (least, -most, low, -high)):
+        if all(b is None for b in bounds) or not all(
+            (a <= 0).all() for a in (least, -most, low, -high)
+        ):
             break
         x, low, high = inner, np.asarray(np.maximum(low, least)), np.asarray(np.minimum(high, most))
     return None if x is node.inputs[0] else ClampAndRound(node.op, low, high)(x)

@@ -36,12 +36,16 @@ class _Attention:
         # A bias that is the same for every query is a mask of keys, which can then be left out.
         self.masks_keys = bool(bias) and (bias[0].rank < 2 or bias[0].shape[-2] == 1)
         self.keys = Matrix(k.scratch(f32, self.key_count * self.width), k.dim(self.width))
-        self.values = Matrix(k.scratch(f32, self.key_count * self.value_width), k.dim(self.value_width))
+        self.values = Matrix(
+            k.scratch(f32, self.key_count * self.value_width), k.dim(self.value_width)
+        )
         self.key_biases = k.scratch(f32, self.key_count)
         self.kept = k.variable(k.index(k.dim(self.key_count)))
 
     def _reader(self, x: Node, matrix: Shape | None = None) -> Reader:
-        return self.k.operands.reader(x, self.cuts, (*self.node.shape[:-2], *(matrix or x.shape[-2:])))
+        return self.k.operands.reader(
+            x, self.cuts, (*self.node.shape[:-2], *(matrix or x.shape[-2:]))
+        )
 
     def emit(self) -> None:
         k, dot = self.k, self.k.target.float_dot
@@ -133,14 +137,18 @@ class _Attention:
                 total.set(total.get() + powers.shuffle(range(part * block, (part + 1) * block)))
         return total.get()
 
-    def _write(self, results: Matrix, factor: Value, head: Index, first: Index, count: Index) -> None:
+    def _write(
+        self, results: Matrix, factor: Value, head: Index, first: Index, count: Index
+    ) -> None:
         """Normalises the results, turns them back, and runs the epilogue."""
         k, side, width = self.k, self.k.target.lanes, self.k.dim(self.value_width)
         turned = Matrix(k.scratch(f32, factor.lanes * self.value_width), width)
         for start in range(0, factor.lanes, side):
             part = factor.shuffle(range(start, start + side))
             for column, lanes in k.vectors(width, side):
-                lines = [results.at(column + step, start).load(side) * part for step in range(lanes)]
+                lines = [
+                    results.at(column + step, start).load(side) * part for step in range(lanes)
+                ]
                 if self.op.nan_to_zero:
                     lines = [k.select(part == part, line, 0.0) for line in lines]
                 for lane, line in enumerate(transposed(k, lines)):

@@ -59,7 +59,7 @@ def generate_program(graph: Graph, target: Target) -> Generated:
 
 
 def machine_for(target: Target) -> Any:
-    features = ",".join(f"+{feature}" for feature in target.features)
+    features = ",".join([*(f"+{feature}" for feature in target.features), *target.tuning])
     return llvm.target_machine(target.triple, target.cpu, features)
 
 

@@ -8,13 +8,13 @@ from quaver.codegen.cpu.attention import attention
 from quaver.codegen.cpu.depthwise import depthwise, is_depthwise
 from quaver.codegen.cpu.kernel import Kernel
 from quaver.codegen.cpu.matrix import matrix
+from quaver.codegen.cpu.product import Product, choose_arithmetic
 from quaver.codegen.cpu.schedules import default_schedule
 from quaver.codegen.cpu.tokens import live_tokens
-from quaver.codegen.cpu.winograd import Winograd, winograd
-from quaver.passes.positions import LiveTokens
-from quaver.codegen.cpu.product import Product, choose_arithmetic
 from quaver.codegen.cpu.windows import pool
+from quaver.codegen.cpu.winograd import Winograd, winograd
 from quaver.ir import Op
+from quaver.passes.positions import LiveTokens
 
 
 def _product(k: Kernel) -> None:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
+
 from quaver.codegen.builder import Builder
-from quaver.codegen.values import Value
+from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import DType
 
 Sums: TypeAlias = list[list[Value]]  # by row, then by vector
@@ -32,6 +34,16 @@ class Dot:
     def group(self) -> int:
         """The accumulator bound that the weights must obey (see `ops.accumulation`), or 0."""
         return 0
+
+    def broadcast(self, k: Builder, row: Pointer, stride: Index, step: int, steps: int) -> Value:
+        """A row's elements for one of a turn's `steps`, repeated for every lane."""
+        word = np.dtype(f"i{self.depth * self.left.itemsize}") if self.depth > 1 else self.left
+        loaded = (row + step * self.depth * stride).to(word).load(align=1)
+        return k.reinterpret(k.splat(loaded, self.lanes), self.left)
+
+    def rearranged(self, sums: Sums) -> Sums:
+        """Swaps a tile between rows and the order that `accumulate` keeps it in."""
+        return sums
 
     def accumulate(self, k: Builder, sums: Sums, left: Loader, right: Loader, steps: int) -> Sums:
         for step in range(steps):

@@ -57,7 +57,9 @@ class _Task:
 
 
 class _Matrix:
-    def __init__(self, k: Kernel, product: Product, arithmetic: Arithmetic, blocking: Blocking) -> None:
+    def __init__(
+        self, k: Kernel, product: Product, arithmetic: Arithmetic, blocking: Blocking
+    ) -> None:
         self.k = k
         self.product = product
         self.blocking = blocking
@@ -123,11 +125,19 @@ class _Matrix:
                     start = Matrix(base, k.select(resume, sums.row_stride, 0))
                 for row, rows in tiling.row_tiles(k, task.height):
                     # A task's part of the result is too narrow for the hardware to see coming.
-                    for line in range(rows if dims.estimate(self.product.depth) >= _LONG_SUM else 0):
-                        for address in self.writer.addresses(self._position(task, row + line, column)):
+                    for line in range(
+                        rows if dims.estimate(self.product.depth) >= _LONG_SUM else 0
+                    ):
+                        for address in self.writer.addresses(
+                            self._position(task, row + line, column)
+                        ):
                             k.prefetch(address)
-                    ahead = tiling.share_of_next(k, panel, count, row, fewest_tiles) if cold else None
-                    tile = tiling.load(start.starting(row), rows) if start else tiling.zeros(k, rows)
+                    ahead = (
+                        tiling.share_of_next(k, panel, count, row, fewest_tiles) if cold else None
+                    )
+                    tile = (
+                        tiling.load(start.starting(row), rows) if start else tiling.zeros(k, rows)
+                    )
                     tile = tiling.multiply(k, tile, left.starting(row, at), panel, count, ahead)
                     tiling.store(sums.starting(row, column), tile)
 

@@ -48,7 +48,13 @@ class Left:
         self._packed_block = k.variable(-1)
 
     def block(
-        self, key: Index, batch: Index, first: Index, count: Index, most: Dim, numbers: Pointer | None
+        self,
+        key: Index,
+        batch: Index,
+        first: Index,
+        count: Index,
+        most: Dim,
+        numbers: Pointer | None,
     ) -> Matrix:
         """`count` rows from `first`, or those that `numbers` lists. `key` identifies the block."""
         k = self.k
@@ -179,14 +185,14 @@ class Right:
             value = k.splat(source.load([batch, row, first + column], lanes), lanes)
             return shifted(k, value, self.product.op.right_zero, dot.right)
 
-        fast = (remaining >= width) & (dot.depth <= 2)
-        whole = k.select(fast, depth // dot.depth * dot.depth, 0)
+        whole = k.select(remaining >= width, depth // dot.depth * dot.depth, 0)
         for row in k.range(0, whole, dot.depth):
-            line = read(row, 0, width)
-            if dot.depth == 2:
-                order = [lane // 2 + lane % 2 * width for lane in range(2 * width)]
-                line = line.shuffle(order, read(row + 1, 0, width))
-            (panel + row * width).store(line)
+            lines = [read(row + element, 0, width) for element in range(dot.depth)]
+            while (half := len(lines) // 2) > 0:  # each round interleaves pairs of lines
+                lanes = lines[0].lanes
+                order = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+                lines = [a.shuffle(order, b) for a, b in zip(lines[:half], lines[half:])]
+            (panel + row * width).store(lines[0])
         for row in k.range(whole, k.dim(round_up(self.product.depth, dot.depth))):
             for column in k.range(width):
                 place = panel + (row // dot.depth * width + column) * dot.depth + row % dot.depth

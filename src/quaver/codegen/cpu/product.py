@@ -7,7 +7,7 @@ import numpy as np
 from quaver.codegen.cpu import dots
 from quaver.codegen.cpu.targets import Target
 from quaver.ir import Array, Dim, DType, Node, Shape, dims
-from quaver.ir.types import f32, i16, i32, u8
+from quaver.ir.types import f32, i16, i32
 from quaver.ops import Conv, MatMul
 from quaver.ops.accumulation import largest_safe_group
 from quaver.ops.products import is_narrow
@@ -90,7 +90,7 @@ def choose_arithmetic(product: Product, target: Target) -> Arithmetic:
         if not (_fits(_span(left.dtype, shift), dot.left) and _fits(span, dot.right)):
             continue
         if dot.group and proved is None and weights is not None:
-            assert dot.left == u8
+            assert dot.left.itemsize == 1
             rows = centred(product, dot.right).swapaxes(1, 2).reshape(-1, weights.shape[1])
             proved = largest_safe_group(rows, dot.group)
         if dot.group <= (proved or 0):

@@ -69,7 +69,9 @@ def _default_blocking(product: Product, dot: Dot) -> Blocking:
     chunk = 32 if depth >= 512 and dot.right.itemsize == 1 else 64
     if isinstance(product.columns, int) and resident and columns <= 192:
         chunk = _round_up(columns, width)
-    return Blocking(rows, vectors, block_rows, max(1, min(chunk, columns + width - 1) // width), block_depth)
+    return Blocking(
+        rows, vectors, block_rows, max(1, min(chunk, columns + width - 1) // width), block_depth
+    )
 
 
 def candidates(product: Product, dot: Dot, target: Target) -> Iterator[Schedule]:
@@ -79,7 +81,10 @@ def candidates(product: Product, dot: Dot, target: Target) -> Iterator[Schedule]
     base = _default_blocking(product, dot)
     turn = 4 * dot.depth * dot.steps
     depth, columns = dims.estimate(product.depth), dims.estimate(product.columns)
-    depths = {min(_round_up(base.block_depth * n // 2, turn), _round_up(depth, turn)) for n in (1, 2, 4, 8)}
+    depths = {
+        min(_round_up(base.block_depth * n // 2, turn), _round_up(depth, turn))
+        for n in (1, 2, 4, 8)
+    }
     for (rows, vectors), block_rows, chunk, block_depth in itertools.product(
         dot.tiles, (base.block_rows, 12, 24, 48, 96, 192, 384), (0, 16, 32, 64, 128), sorted(depths)
     ):
@@ -88,7 +93,9 @@ def candidates(product: Product, dot: Dot, target: Target) -> Iterator[Schedule]
         found.append(Blocking(rows, vectors, block_rows, panels, block_depth))
     if (words := word_dot(target)) and is_exact(product):
         usual = _default_winograd(product, target)
-        for (rows, vectors), tiles in itertools.product(words.tiles, (usual.block_tiles, 6, 12, 24, 50)):
+        for (rows, vectors), tiles in itertools.product(
+            words.tiles, (usual.block_tiles, 6, 12, 24, 50)
+        ):
             found.append(replace(usual, tile_rows=rows, tile_vectors=vectors, block_tiles=tiles))
 
     def changes(schedule: Schedule) -> int:

@@ -111,15 +111,13 @@ class Tiling:
         """`start + left @ panel` over `depth` elements, in order."""
         dot = self.dot
         turn = dot.depth * dot.steps
-        sums = [[k.variable(total) for total in totals] for totals in start]
+        sums = [[k.variable(total) for total in totals] for totals in dot.rearranged(start)]
         lines = [left.at(row) for row in range(len(start))]
 
         def advance(at: Index, steps: int) -> None:
             def broadcast(row: int, step: int) -> Value:
                 pointer = lines[row] + at * left.column_stride
-                pointer += step * dot.depth * left.column_stride
-                word = np.dtype(f"i{dot.depth * dot.left.itemsize}") if dot.depth > 1 else dot.left
-                return k.reinterpret(k.splat(pointer.to(word).load(align=1), dot.lanes), dot.left)
+                return dot.broadcast(k, pointer, left.column_stride, step, steps)
 
             def column(vector: int, step: int) -> Value:
                 offset = (step * self.vectors + vector) * dot.lanes * dot.depth
@@ -141,7 +139,7 @@ class Tiling:
                 advance(at, 1)
         elif depth % turn:
             advance(whole, depth % turn // dot.depth)
-        return [[total.get() for total in totals] for totals in sums]
+        return dot.rearranged([[total.get() for total in totals] for totals in sums])
 
     def _fetched(self, depth: Index, lines: int) -> Index:
         """How many elements are prefetched in the course of `depth`."""
@@ -151,7 +149,7 @@ class Tiling:
     def share_of_next(
         self, k: Kernel, panel: Pointer, depth: Index, row: Index, tiles: int
     ) -> Prefetch:
-        """Between them, the first `tiles` tiles of rows prefetch the weights that follow `panel`."""
+        """Between them, the first `tiles` tiles of rows prefetch what follows `panel`."""
         turn_bytes = self.dot.depth * self.dot.steps * self.width * self.dot.right.itemsize
         lines = -(-turn_bytes // (CACHE_LINE * tiles))
         share, size = row // self.rows * self._fetched(depth, lines), depth * self.width

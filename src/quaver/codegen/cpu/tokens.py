@@ -11,7 +11,9 @@ from quaver.ir.types import f32, i32, i64
 from quaver.passes.positions import MASKED_BY, LiveTokens
 
 
-def unmasked(k: Kernel, bias: Callable[[Index], Value], count: Index) -> Iterator[tuple[Index, Value]]:
+def unmasked(
+    k: Kernel, bias: Callable[[Index], Value], count: Index
+) -> Iterator[tuple[Index, Value]]:
     """Loops over the keys, saying of each whether it can get any weight."""
     best = k.variable(k.constant(-math.inf, f32))
     for key in k.range(count):

@@ -154,10 +154,10 @@ def _transform_input(
             values = [k.cast(pointer.load(lanes), i16) - op.left_zero for pointer in line]
             for column, value in enumerate(_input_transform(values)):
                 (across + (row * 6 + column) * most).store(value)
-        for at in k.range(6):
-            values = [(across + (row * 6 + at) * most).load(lanes) for row in range(6)]
+        for point in k.range(6):
+            values = [(across + (row * 6 + point) * most).load(lanes) for row in range(6)]
             for row, value in enumerate(_input_transform(values)):
-                (to + (row * 6 + at) * stride + channel).store(value)
+                (to + (row * 6 + point) * stride + channel).store(value)
 
 
 def _finish_tile(

@@ -16,6 +16,7 @@ class Target:
     registers: int
     float_dot: Dot
     integer_dots: Sequence[Dot]  # fastest first; the first that is exact for the operands is used
+    tuning: Sequence[str] = ()  # LLVM's switches that ask nothing of the host, with their + or -
 
     @property
     def lanes(self) -> int:
