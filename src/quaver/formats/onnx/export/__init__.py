@@ -15,7 +15,8 @@ from quaver.errors import ModelError, QuaverError
 from quaver.files import replacing
 from quaver.formats.onnx.export import host, operators, quantized
 from quaver.formats.onnx.export.channels_first import to_channels_first
-from quaver.formats.onnx.export.lifting import lift, products_as_matmul, tidy_for_fusion
+from quaver.formats.onnx.export.lifting import close_products, lift, products_as_matmul, tidy_for_fusion
+from quaver.formats.onnx.export.rows import shorten_row_epilogues
 from quaver.formats.onnx.export.signs import to_unsigned
 from quaver.formats.onnx.export.symmetric import to_symmetric
 from quaver.formats.onnx.export.writer import Shared, Writer, element_type
@@ -72,7 +73,7 @@ def _prepared(graph: Graph, profile: str) -> Graph:
     graph = lift(with_bodies(graph, lambda body: _prepared(body, profile)))
     if profile == "tensorrt":
         return to_channels_first(to_symmetric(graph), integer_biases=False)
-    graph = products_as_matmul(to_unsigned(graph))
+    graph = shorten_row_epilogues(products_as_matmul(close_products(to_unsigned(graph))))
     return tidy_for_fusion(to_channels_first(graph, integer_biases=True))
 
 

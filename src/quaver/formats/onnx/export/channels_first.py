@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from quaver.ir import Array, Checks, Dim, Graph, Node, Op, TensorType, Types, dims
+from quaver.ir import Array, Checks, Dim, Graph, Node, Op, Shape, TensorType, Types, dims
 from quaver.ir.rewrite import Uses, rewrite
 from quaver.ir.types import f32, f64, i32
 from quaver.ops import Affine, Conv, Dequantize, LayerNorm, Pad, Pool, Slice, Window, build
@@ -119,6 +119,16 @@ def _windowed(node: Node, uses: Uses) -> Node | None:
     return _transposed(node, op) if spread else _convolution(node, op)
 
 
+def _is_unpadded(window: Window) -> bool:
+    return {*window.before, *window.after} == {0}
+
+
+def subsampled(x: Node, strides: tuple[int, ...], shape: Shape) -> Node:
+    for axis, stride in enumerate(strides, 1):
+        x = x if stride == 1 else Slice(axis, 0, shape[axis], stride)(x)
+    return x
+
+
 def _cropped(x: Node, before: list[Dim], after: list[Dim]) -> Node:
     for axis, (first, last) in enumerate(zip(before, after), 1):
         x = Slice(axis, first, x.shape[axis] - first - last)(x)
@@ -142,7 +152,11 @@ def _geometry(x: Node, window: Window, fill: float, is_pool: bool) -> tuple[Node
 
 
 def _convolution(node: Node, op: Conv, *bias: Node) -> Node:
-    x, settings = _geometry(node.inputs[0], op.window, op.left_zero, is_pool=False)
+    x, window = node.inputs[0], op.window
+    if isinstance(x.op, Dequantize) and set(window.size) == {1} and _is_unpadded(window):
+        # OpenVINO moves the stride of a quantized 1x1 convolution upstream, and can lose it there.
+        x, window = subsampled(x, window.stride, node.shape), Window.of(window.size)
+    x, settings = _geometry(x, window, op.left_zero, is_pool=False)
     settings |= {"dilations": op.window.dilation, "group": op.groups}
     filters = build.channels_first(node.inputs[1])
     if not is_narrow(x.dtype):
@@ -170,9 +184,7 @@ def _transposed(node: Node, op: Conv) -> Node:
     result = _on_images("ConvTranspose", like, x, filters, group=groups, **settings)
     rest = tuple(pad - crop for pad, crop in zip(pads, crops))
     result = _resized(result, rest[: len(size)], rest[len(size) :], 0)
-    for axis, stride in enumerate(window.stride, 1):
-        result = Slice(axis, 0, node.shape[axis], stride)(result)
-    return result
+    return subsampled(result, window.stride, node.shape)
 
 
 def _pool(node: Node, op: Pool) -> Node:

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from quaver.formats.onnx.export.channels_first import subsampled
 from quaver.ir import Graph, Node, dims
 from quaver.ir.rewrite import Uses, rewrite, transform
-from quaver.ir.types import f32, i32
+from quaver.ir.types import f32, i32, u8
 from quaver.ops import (
     Affine,
     Cast,
@@ -20,7 +21,6 @@ from quaver.ops import (
     Pool,
     Quantize,
     Reduce,
-    Slice,
     build,
 )
 from quaver.ops.products import is_narrow
@@ -29,7 +29,7 @@ from quaver.passes import match
 from quaver.passes.algebra import constant_to_the_right, drop_neutral, merge_constants
 from quaver.passes.folding import fold_constants
 from quaver.passes.integer import axes
-from quaver.passes.integer.scales import scale_into_dequantize
+from quaver.passes.integer.scales import clip_into_quantize, scale_into_dequantize
 
 
 def lift(graph: Graph) -> Graph:
@@ -100,6 +100,21 @@ def _lift_sum(node: Node, uses: Uses) -> Node | None:
     return build.mul(sums.with_inputs(x), scale)
 
 
+def _bound_after_quantize(node: Node, uses: Uses) -> Node | None:
+    """A smoothed ReLU6 has a bound for each channel, which must not part a conv from its quantize."""
+    if not isinstance(node.op, Quantize) or node.dtype != u8 or (node.op.affine.scale <= 0).any():
+        return None
+    for function in ("min", "max"):
+        if found := match.with_constant(node.inputs[0], function):
+            bound = node.op.evaluate({}, [axes.with_rank(found[1], node.rank)])
+            return build.apply(function, node.with_inputs(found[0]), bound)
+    return None
+
+
+def close_products(graph: Graph) -> Graph:
+    return rewrite(graph, [_bound_after_quantize, clip_into_quantize])
+
+
 def products_as_matmul(graph: Graph) -> Graph:
     """Writes a quantized 1x1 convolution as a matrix product, if no quantize follows it.
 
@@ -115,8 +130,7 @@ def products_as_matmul(graph: Graph) -> Graph:
             return None
         if not all(isinstance(operand.op, Dequantize) for operand in node.inputs):
             return None
-        for axis, stride in enumerate(window.stride, 1):
-            x = x if stride == 1 else Slice(axis, 0, node.shape[axis], stride)(x)
+        x = subsampled(x, window.stride, node.shape)
         matrix = build.reshape(filters, (filters.shape[0], filters.shape[-1]))
         return MatMul()(x, build.transpose(matrix, (1, 0)), sources=node.sources)
 

@@ -84,8 +84,10 @@ def quantize_rows(w: Writer, node: Node, op: QuantizeRows, x: str) -> list[str]:
     high = w.op("Max", w.op("ReduceMax", x, last), nought)
     scale = w.op("Mul", w.op("Sub", high, low), w.constant(1 / 255, f32))
     scale = w.op("Max", scale, w.constant(2.0**-100, f32))
-    zero = w.op("Round", w.op("Div", w.op("Neg", low), scale))
-    steps = w.op("Add", w.op("Div", x, scale), zero)
+    inverse = w.op("Reciprocal", scale)
+    zero = w.op("Round", w.op("Mul", w.op("Neg", low), inverse))
+    # QuantizeLinear could take the rows' scales itself, but OpenVINO then gives wrong results.
+    steps = w.op("Add", w.op("Mul", x, inverse), zero)
     return [_linear(w, "QuantizeLinear", steps, Affine.of(1), u8), scale, w.cast(zero, i32)]
 
 

@@ -65,7 +65,7 @@ class Writer:
         self.homes: ChainMap[str, tuple[str, int]] = (
             parent.homes.new_child() if parent else ChainMap()
         )
-        self.sizes: ChainMap[Dim, str] = parent.sizes.new_child() if parent else ChainMap()
+        self.sizes: ChainMap[Hashable, str] = parent.sizes.new_child() if parent else ChainMap()
 
     def several(self, operator: str, count: int, *inputs: str, **attributes: Any) -> list[str]:
         name = self.shared.fresh(f"{self.label}/{operator}")
@@ -91,8 +91,11 @@ class Writer:
         """An int64 vector of sizes."""
         if not dims.symbols_in(values):
             return self.constant(dims.evaluate_shape(values, {}), i64)
-        parts = [self._size(value) for value in values]
-        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
+        if len(values) == 1:
+            return self._size(values[0])
+        if (key := tuple(values)) not in self.sizes:
+            self.sizes[key] = self.op("Concat", *map(self._size, values), axis=0)
+        return self.sizes[key]
 
     def scalar(self, value: Dim) -> str:
         if isinstance(value, int):
