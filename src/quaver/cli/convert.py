@@ -32,8 +32,7 @@ def command(
     ] = Profile.DEFAULT,
 ) -> None:
     """Convert a model to .qvr or .onnx. What it has quantized runs on integers; needs no data."""
-    from quaver.formats import save
-    from quaver.formats.conversion import load_integer
+    from quaver.formats import load_integer, save
     from quaver.passes.integer import float_reasons, integer_mac_share, to_integer
 
     if output.suffix not in (".qvr", ".onnx"):
@@ -44,12 +43,7 @@ def command(
         graph = load_integer(model, parse_shapes(shape) or None)
         graph = to_integer(graph, hard_fail=True) if hard_fail else graph
     with progress("Writing"):
-        if output.suffix == ".onnx":
-            from quaver.formats.onnx.export import write_onnx
-
-            write_onnx(graph, output, profile.value)
-        else:
-            save(graph, output)
+        save(graph, output, profile=profile.value)
     share, reasons = integer_mac_share(graph), float_reasons(graph)
     size = output.stat().st_size / 1e6
     print(f"Wrote {one_line(output)} ({size:.1f} MB): {share:.1%} of multiply-adds are integer")

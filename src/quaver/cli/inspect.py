@@ -20,7 +20,7 @@ def command(
 ) -> None:
     """Show a model as it would run: inputs, outputs, size and each operator's precision."""
     from quaver.evaluate.inspection import describe
-    from quaver.formats.conversion import load_integer
+    from quaver.formats import load_integer
 
     with progress("Loading"):
         graph = load_integer(model, parse_shapes(shape) or None)

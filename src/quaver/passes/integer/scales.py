@@ -7,7 +7,17 @@ import numpy as np
 from quaver.ir import Array, Node
 from quaver.ir.rewrite import Rule, Uses
 from quaver.ir.types import f32, f64, i32
-from quaver.ops import Affine, Cast, Clip, Dequantize, DequantizeRows, Quantize, Rounding, build
+from quaver.ops import (
+    Affine,
+    Cast,
+    Clip,
+    Dequantize,
+    DequantizeRows,
+    Elementwise,
+    Quantize,
+    Rounding,
+    build,
+)
 from quaver.ops.interpreter import evaluate
 from quaver.ops.quantized import Requantize
 from quaver.passes import match
@@ -40,7 +50,9 @@ def _scaled(node: Node, factor: Array, uses: Uses) -> Node | None:
     if isinstance(node.op, Clip) and (factor > 0).all():
         inner = _scaled(node.inputs[0], factor, uses)
         return inner and _scaled_clip(node.op, inner, factor).standing_for(node)
-    if operands := match.call(node, "add") or match.call(node, "sub"):
+    functions = ("add", "sub", "min", "max") if (factor > 0).all() else ("add", "sub")
+    if isinstance(node.op, Elementwise) and node.op.function in functions:
+        operands = node.inputs
         a = _scaled(operands[0], factor, uses)
         b = a and _scaled(operands[1], factor, uses)
         return a and b and node.with_inputs(a, b)
