@@ -101,7 +101,7 @@ def _lift_sum(node: Node, uses: Uses) -> Node | None:
 
 
 def _bound_after_quantize(node: Node, uses: Uses) -> Node | None:
-    """A smoothed ReLU6 has a bound for each channel, which must not part a conv from its quantize."""
+    """A smoothed ReLU6 has a bound for each channel; it must not part a conv and its quantize."""
     if not isinstance(node.op, Quantize) or node.dtype != u8 or (node.op.affine.scale <= 0).any():
         return None
     for function in ("min", "max"):
