@@ -144,6 +144,20 @@ def test_three_by_three_convolution_at_the_bound(seed):
     assert_exact(Graph.of([node], {"y": result}), {"x": x})
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_trained_looking_weights_that_break_the_bound(seed):
+    rng = np.random.default_rng(seed)
+    depth, columns = int(rng.choice([130, 256, 1111])), int(rng.choice([72, 100, 128]))
+    zero = int(rng.choice([0, 0, 40]))
+    weights = np.clip(rng.standard_t(4, (depth, columns)) * 22 + zero, -128, 127).astype("i1")
+    x = extreme(rng, (1, rng.choice([17, 33, 300]), depth), ["u1", "i1"][seed % 2])
+    node = declared(rng, "x", x, fixed=[-1])
+    graph = Graph.of([node], {"y": MatMul(3, zero)(node, build.constant(weights))})
+    assert_exact(graph, {"x": x})
+    if host_target().name == "avx2" and seed == 0:
+        assert "sparse" in quaver.compile(graph).profile({"x": x})[0].kind
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_full_range_operands_do_not_saturate(target):
     x = build.placeholder("x", [1, 64], np.dtype("u1"))

@@ -46,3 +46,31 @@ def largest_safe_group(rows: Array, most: int = 8) -> int:
         while group > 1 and group_loads(rows[start : start + step], group).max() > GROUP_LIMIT:
             group //= 2
     return group if group > 1 else 0
+
+
+def within_bound(rows: Array, group: int) -> Array:
+    """int8 weights that obey the bound and differ from `rows` in few places.
+
+    An overloaded group's excess comes off its largest weights.
+    """
+    outputs, depth = rows.shape
+    step = max(1, (1 << 18) // max(depth, 1))
+    result = np.empty(rows.shape, np.int8)
+    for start in range(0, outputs, step):
+        slab = np.clip(rows[start : start + step], -128, 127).astype(np.int16)
+        # Members along the first axis, so that every operation runs over long vectors.
+        members = np.ascontiguousarray(grouped(slab, group).reshape(-1, group).T)
+        for sign in (1, -1):
+            excess = np.maximum(sign * members, 0).sum(0, dtype=np.int16) - GROUP_LIMIT
+            over = np.flatnonzero(excess > 0)
+            excess = excess[over]
+            while over.size:
+                # The member's number rides in the low bits, which is faster than argmax.
+                ranked = sign * group * members[:, over] + np.arange(group, dtype=np.int16)[:, None]
+                largest, member = np.divmod(ranked.max(0), group)
+                members[member, over] -= sign * np.minimum(largest, excess)
+                excess = excess - largest
+                over, excess = over[excess > 0], excess[excess > 0]
+        pairs = members.T.reshape(len(slab), -1, 2, group // 2, 2).transpose(0, 1, 3, 2, 4)
+        result[start : start + step] = pairs.reshape(len(slab), -1)[:, :depth]
+    return result

@@ -9,7 +9,7 @@ import math
 
 from quaver.codegen.access import Reader, extents
 from quaver.codegen.cpu.kernel import Kernel
-from quaver.codegen.cpu.tiles import Matrix, Tiling
+from quaver.codegen.cpu.tiles import Matrix, Tiling, transposed
 from quaver.codegen.cpu.tokens import Live, unmasked
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import Dim, Node, Shape, dims
@@ -169,17 +169,3 @@ def _turn_queries(
             lines = [source.load([head, row, column], lanes) for row in rows[start : start + side]]
             for step, line in enumerate(transposed(k, lines)):
                 (to + (column + step) * len(rows) + start).store(line)
-
-
-def transposed(k: Kernel, lines: list[Value]) -> list[Value]:
-    """Swaps the lanes and the list's index. A square of a power of two stays in registers."""
-    side = lines[0].lanes
-    if side != len(lines):
-        return [k.vector([line.lane(lane) for line in lines]) for lane in range(side)]
-    lines = list(lines)
-    for bit in (1 << power for power in range(side.bit_length() - 1)):
-        low = [lane - bit + side if lane & bit else lane for lane in range(side)]
-        for row in (row for row in range(side) if not row & bit):
-            a, b = lines[row], lines[row + bit]
-            lines[row], lines[row + bit] = a.shuffle(low, b), a.shuffle([x + bit for x in low], b)
-    return lines

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from quaver.codegen.cpu.kernel import THREADS, Kernel, round_up
 from quaver.codegen.cpu.packing import Left, Right
 from quaver.codegen.cpu.product import Arithmetic, Product
+from quaver.codegen.cpu.remainder import Remainder
 from quaver.codegen.cpu.tiles import Matrix, Tiling
 from quaver.codegen.cpu.tokens import Live
 from quaver.codegen.values import Index, Pointer
@@ -42,7 +43,7 @@ def _rows_in_block(product: Product, blocking: Blocking, chunks: Dim) -> Dim:
 
 
 def matrix(k: Kernel, product: Product, arithmetic: Arithmetic, blocking: Blocking) -> None:
-    k.kind = f"{product.op.name} {arithmetic.dot.name}"
+    k.kind = f"{product.op.name} {arithmetic.dot.name}" + "+sparse" * arithmetic.split
     _Matrix(k, product, arithmetic, blocking).emit()
 
 
@@ -68,7 +69,12 @@ class _Matrix:
         self.right = Right(k, product, arithmetic, self.tiling)
         self.chunk = blocking.chunk_panels * self.tiling.width
         self.most_rows = round_up(blocking.block_rows, blocking.tile_rows)
-        self.sums = Matrix(k.scratch(arithmetic.dot.total, self.most_rows * self.chunk), self.chunk)
+        self.remainder, room = None, self.most_rows
+        if self.right.sparse is not None:
+            columns, rows = (dims.estimate(x) for x in (self.right.padded_columns, self.most_rows))
+            self.remainder = Remainder(k, self.right.sparse, columns, rows)
+            room = round_up(room, self.remainder.rows)
+        self.sums = Matrix(k.scratch(arithmetic.dot.total, room * self.chunk), self.chunk)
         is_dense_layer = product.node.rank == 3 and not product.batch_shape
         self.live = Live.of(k, 1) if is_dense_layer else None
         batch_axes = 0 if isinstance(product.op, Conv) else len(product.batch_shape)
@@ -93,10 +99,12 @@ class _Matrix:
             with k.when(live is None or height > 0):
                 key = batch * k.dim(blocks) + row_block
                 left = self.left.block(key, batch, top, height, self.most_rows, numbers)
-                key = batch * k.dim(chunks) + column_chunk
-                panels = self.right.panels(key, batch, first, width, chunk)
+                chunk_key = batch * k.dim(chunks) + column_chunk
+                panels = self.right.panels(chunk_key, batch, first, width, chunk)
                 task = _Task(batch, top, numbers, height, first, width)
                 self._accumulate(task, left, panels)
+                if self.remainder:
+                    self.remainder.add(key, left, self.sums, first, height, width)
                 self._finish(task)
 
     def _accumulate(self, task: _Task, left: Matrix, panels: Pointer) -> None:

@@ -7,9 +7,10 @@ from quaver.codegen.cpu.product import Arithmetic, Product, centred
 from quaver.codegen.cpu.tiles import Matrix, Tiling
 from quaver.codegen.cpu.windows import locate, taps
 from quaver.codegen.values import Index, Pointer, Value
-from quaver.ir import Dim, DType, dims
-from quaver.ir.types import i32, i64
+from quaver.ir import Array, Dim, DType, dims
+from quaver.ir.types import i16, i32, i64
 from quaver.ops import Conv
+from quaver.ops.accumulation import within_bound
 from quaver.passes.views import View
 
 
@@ -139,11 +140,16 @@ class Right:
         self.tiling = tiling
         self.panel_size = round_up(product.depth, tiling.dot.depth) * tiling.width
         self.padded_columns = round_up(product.columns, tiling.width)
+        self.sparse: Array | None = None  # [columns, K]: what the panels leave out
         self._initial: Pointer | None = None
         self._packed_block = k.variable(-1)
         if product.weights is not None:
-            weights = centred(product, tiling.dot.right)
-            self.packed = k.operands.constant(tiling.pack(weights))
+            weights = dense = centred(product, i16 if arithmetic.split else tiling.dot.right)
+            if arithmetic.split:
+                rows = np.ascontiguousarray(weights[0].T)
+                bounded = within_bound(rows, tiling.dot.group)
+                dense, self.sparse = bounded.T[None], rows - bounded
+            self.packed = k.operands.constant(tiling.pack(dense))
             self.packed.fixed = False  # hoisting a short panel out of the loop would only spill it
             if remainder := product.op.left_zero - arithmetic.left_shift:
                 sums = (weights.sum(1, dtype=np.int64) * -remainder).astype(i32)

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from quaver.codegen.cpu import dots
+from quaver.codegen.cpu.remainder import MOST_DEPTH
 from quaver.codegen.cpu.targets import Target
 from quaver.ir import Array, Dim, DType, Node, Shape, dims
-from quaver.ir.types import f32, i16, i32
+from quaver.ir.types import f32, i16, i32, u8
 from quaver.ops import Conv, MatMul
-from quaver.ops.accumulation import largest_safe_group
+from quaver.ops.accumulation import largest_safe_group, within_bound
 from quaver.ops.products import is_narrow
 
 
@@ -60,6 +61,7 @@ class Arithmetic:
 
     dot: dots.Dot
     left_shift: int = 0
+    split: bool = False  # `dot` takes what obeys its bound, and `remainder` the rest
 
 
 def _span(dtype: DType, zero: int) -> tuple[int, int]:
@@ -71,7 +73,44 @@ def _fits(span: tuple[int, int], dtype: DType) -> bool:
 
 
 def choose_arithmetic(product: Product, target: Target) -> Arithmetic:
-    """The fastest instruction that is exact for every possible input."""
+    """The fastest way that is exact for every possible input."""
+    whole = _unsplit(product, target)
+    return _split(product, target, whole.dot) or whole
+
+
+def _multiplies(dot: dots.Dot) -> float:
+    """Multiplying instructions for each product, in a lane. Widening takes one for each group."""
+    return (1 + (2 / dot.group if dot.group else 0)) / dot.depth
+
+
+def _split(product: Product, target: Target, rival: dots.Dot) -> Arithmetic | None:
+    """A bounded instruction plus a sparse remainder, where that beats the rival."""
+    left, weights, words = product.node.inputs[0], product.weights, target.word_dot
+    bounded = [
+        dot for dot in target.integer_dots if dot.group > max(rival.group, 2) and dot.left == u8
+    ]
+    if not bounded or weights is None or words is None or words.lanes != target.lanes:
+        return None
+    batches, depth, columns = weights.shape
+    if left.dtype.itemsize != 1 or weights.itemsize != 1 or abs(product.op.right_zero) > 255:
+        return None
+    few_rows = product.node.rank == 2 or dims.estimate(product.rows) < 16
+    if batches != 1 or depth > MOST_DEPTH or (few_rows and dims.estimate(product.rows, 1) < 16):
+        return None
+    sample = weights[0, :, :: -(-columns // 64)].T.astype(i16) - product.op.right_zero
+
+    def cost(dot: dots.Dot) -> float:
+        density = float((within_bound(sample, dot.group) != sample).mean())
+        transposing = 4 / depth + 2 / columns
+        return _multiplies(dot) + 1.5 * density * _multiplies(words) + transposing
+
+    least, _, dot = min((cost(dot), rank, dot) for rank, dot in enumerate(bounded))
+    return (
+        Arithmetic(dot, int(np.iinfo(left.dtype).min), True) if least < _multiplies(rival) else None
+    )
+
+
+def _unsplit(product: Product, target: Target) -> Arithmetic:
     op, (left, right) = product.op, product.node.inputs
     if left.dtype == f32:
         return Arithmetic(target.float_dot)

@@ -9,7 +9,7 @@ from quaver.codegen.cpu.dots import Dot
 from quaver.codegen.cpu.matrix import Blocking
 from quaver.codegen.cpu.product import Product
 from quaver.codegen.cpu.targets import Target
-from quaver.codegen.cpu.winograd import Winograd, is_exact, word_dot
+from quaver.codegen.cpu.winograd import Winograd, is_exact
 from quaver.ir import dims
 
 Schedule: TypeAlias = Blocking | Winograd
@@ -35,11 +35,11 @@ def _winograd_pays(product: Product, dot: Dot, target: Target) -> bool:
     image = [dims.estimate(size) for size in product.node.shape[1:-1]]
     emulated = bool(dot.group) or dot.right.itemsize == 2
     wide = dims.estimate(product.columns) >= 16
-    return emulated and wide and min(image, default=0) >= 12 and word_dot(target) is not None
+    return emulated and wide and min(image, default=0) >= 12 and target.word_dot is not None
 
 
 def _default_winograd(product: Product, target: Target) -> Winograd:
-    dot = word_dot(target)
+    dot = target.word_dot
     assert dot is not None
     rows, vectors = _best_tile(dims.estimate(product.columns), dot)
     tile_bytes = 36 * 2 * dims.estimate(product.depth) // 9
@@ -91,7 +91,7 @@ def candidates(product: Product, dot: Dot, target: Target) -> Iterator[Schedule]
         width = vectors * dot.lanes
         panels = min(max(1, chunk // width), -(-columns // width)) if chunk else base.chunk_panels
         found.append(Blocking(rows, vectors, block_rows, panels, block_depth))
-    if (words := word_dot(target)) and is_exact(product):
+    if (words := target.word_dot) and is_exact(product):
         usual = _default_winograd(product, target)
         for (rows, vectors), tiles in itertools.product(
             words.tiles, (usual.block_tiles, 6, 12, 24, 50)

@@ -154,3 +154,17 @@ class Tiling:
         lines = -(-turn_bytes // (CACHE_LINE * tiles))
         share, size = row // self.rows * self._fetched(depth, lines), depth * self.width
         return Prefetch(panel + k.select(k.index(share) < size, size + share, 0), lines)
+
+
+def transposed(k: Kernel, lines: list[Value]) -> list[Value]:
+    """Swaps the lanes and the list's index. A square of a power of two stays in registers."""
+    side = lines[0].lanes
+    if side != len(lines):
+        return [k.vector([line.lane(lane) for line in lines]) for lane in range(side)]
+    lines = list(lines)
+    for bit in (1 << power for power in range(side.bit_length() - 1)):
+        low = [lane - bit + side if lane & bit else lane for lane in range(side)]
+        for row in (row for row in range(side) if not row & bit):
+            a, b = lines[row], lines[row + bit]
+            lines[row], lines[row + bit] = a.shuffle(low, b), a.shuffle([x + bit for x in low], b)
+    return lines

@@ -10,10 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quaver.codegen.cpu.dots import Dot
 from quaver.codegen.cpu.kernel import THREADS, Kernel, round_up
 from quaver.codegen.cpu.product import Product, centred
-from quaver.codegen.cpu.targets import Target
 from quaver.codegen.cpu.tiles import CACHE_LINE, Matrix, Tiling
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import Array, dims
@@ -33,10 +31,6 @@ class Winograd:
     tile_rows: int
     tile_vectors: int
     block_tiles: int  # at most; blocks are evened out
-
-
-def word_dot(target: Target) -> Dot | None:
-    return next((dot for dot in target.integer_dots if (dot.left, dot.right) == (i16, i16)), None)
 
 
 def is_exact(product: Product) -> bool:
@@ -82,7 +76,7 @@ def _transformed_weights(product: Product, tiling: Tiling) -> Array:
 
 
 def winograd(k: Kernel, product: Product, schedule: Winograd) -> None:
-    dot, node = word_dot(k.target), product.node
+    dot, node = k.target.word_dot, product.node
     assert dot is not None
     k.kind = "Conv winograd"
     tiling = Tiling(dot, schedule.tile_rows, schedule.tile_vectors)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quaver.codegen.cpu.dots import Dot
+from quaver.ir.types import i16
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class Target:
     def lanes(self) -> int:
         """32-bit elements in a vector."""
         return self.vector_bytes // 4
+
+    @property
+    def word_dot(self) -> Dot | None:
+        """The instruction that multiplies pairs of int16."""
+        return next((dot for dot in self.integer_dots if dot.left == dot.right == i16), None)
 
     @property
     def is_x86(self) -> bool:
