@@ -64,7 +64,6 @@ def rows_of(model, data, calibration, count, batch, threads):
         for name, options in configurations(family, graph).items()
     }
     for name, config in configs.items():
-        note(f"{model}: {name}")
         scored, against = (
             (quaver.quantize(graph, feeds, config), graph) if config else (graph, None)
         )
@@ -72,6 +71,8 @@ def rows_of(model, data, calibration, count, batch, threads):
             report = evaluate(
                 scored, samples, against, batch=batch, threads=threads, advance=advance
             )
+        fidelity = f", {report.fidelity:.1f} dB" if against else ""
+        note(f"{model}, {name}: top-1 {report.top1}{fidelity}")  # the whole table can take hours
         published = PUBLISHED.get(family) if "global" in name else None
         row = {"network": Path(model).stem, "configuration": name, "published_top1": published}
         yield row | report.to_dict()

@@ -11,7 +11,6 @@ import onnxruntime
 from onnxruntime import quantization
 from onnxruntime.transformers.optimizer import optimize_model
 
-
 logging.getLogger().setLevel(logging.ERROR)  # ONNX Runtime's quantizer gives advice there
 
 
