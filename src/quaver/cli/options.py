@@ -59,7 +59,7 @@ def load_model(model: str, shapes: list[str] | None = None) -> "Graph":
 
 def load_to_run(model: str, shapes: list[str] | None = None) -> "Graph":
     """As `load_model`, but a pre-quantized file comes converted, from the cache if possible."""
-    from quaver.formats.conversion import load_integer
+    from quaver.formats import load_integer
 
     with progress("Loading"):
         return load_integer(model, parse_shapes(shapes) or None)
