@@ -82,7 +82,7 @@ REDUCTIONS = [
     *(case(name, X, opset=11, axis=1) for name in ("Softmax", "LogSoftmax", "Hardmax")),
     case("LogSoftmax", X * 40, axis=0),
     case("CumSum", WHOLE, 1, exclusive=1, reverse=1),
-    case("TopK", WHOLE // 4, opset=9, outputs=2, k=2, axis=1),
+    case("TopK", X.round(), opset=9, outputs=2, k=2, axis=1),
     case("TopK", X, ints([3]), outputs=2, largest=0),
 ]
 WINDOWS = [
@@ -153,7 +153,7 @@ MOVEMENT = [
     case("NonZero", WHOLE > 3),
     case("NonZero", WHOLE > 99),
     case("Compress", X, ints([1, 0, 1], bool), axis=1),
-    case("Unique", WHOLE // 9, outputs=4, sorted=0),
+    case("Unique", X.round() + 9, outputs=4, sorted=0),
     case("Range", ints(9), ints(-2), ints(-3)),
     case("Concat", normal(3, 0), normal(3, 2), axis=1),
     case("MatMul", normal(3, 0), normal(0, 2)),
