@@ -28,7 +28,7 @@ def ints(values, dtype=np.int64):
 
 
 def case(operator, *operands, opset=18, outputs=1, fixed=(), **attributes):
-    """`fixed` lists the axes of the first operand that keep their sizes; other operands keep all."""
+    """`fixed` lists the axes of the first operand that are never made symbolic."""
     shown = ",".join(f"{k}={v}" for k, v in attributes.items() if k != "domain")
     arguments = (operator, operands, opset, outputs, fixed, attributes)
     return pytest.param(*arguments, id=f"{operator}-{opset}-{shown}".replace(" ", ""))

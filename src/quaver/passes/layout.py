@@ -189,19 +189,25 @@ def rows_under_reshape(node: Node, uses: Uses) -> Node | None:
 
 
 def pad_into_conv(node: Node, uses: Uses) -> Node | None:
-    if not isinstance(node.op, Conv) or not isinstance(pad := node.inputs[0].op, Pad):
+    if not isinstance(node.op, Conv):
         return None
-    window = node.op.window
-    if pad.fill != node.op.left_zero or {*pad.widths[0], *pad.widths[-1]} != {0}:
+    padded, window = node.inputs[0], node.op.window
+    order = tuple(range(padded.rank))
+    if isinstance(padded.op, Transpose):  # as where the model's input is padded
+        padded, order = padded.inputs[0], padded.op.order
+    if not isinstance(padded.op, Pad):
+        return None
+    widths = [padded.op.widths[axis] for axis in order]
+    if padded.op.fill != node.op.left_zero or {*widths[0], *widths[-1]} != {0}:
         return None
     if set(window.spread) != {1} or not all(
         dims.at_most(0, w) for w in window.before + window.after
     ):
         return None
-    before = tuple(width + more for width, (more, _) in zip(window.before, pad.widths[1:]))
-    after = tuple(width + more for width, (_, more) in zip(window.after, pad.widths[1:]))
-    padded = replace(node.op, window=replace(window, before=before, after=after))
-    return padded(node.inputs[0].inputs[0], node.inputs[1]).standing_for(node, node.inputs[0])
+    before = tuple(width + more for width, (more, _) in zip(window.before, widths[1:]))
+    after = tuple(width + more for width, (_, more) in zip(window.after, widths[1:]))
+    op = replace(node.op, window=replace(window, before=before, after=after))
+    return op(build.transpose(padded.inputs[0], order), node.inputs[1]).standing_for(node, padded)
 
 
 LAYOUT: list[Rule] = [
