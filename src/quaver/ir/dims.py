@@ -82,9 +82,13 @@ class Expr:
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: Dim) -> Dim:
+        if isinstance(other, int) and other == 0:
+            return self
         return polynomial([*self.terms, *terms_of(other)])
 
     def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, int):  # the usual case, which keeps the terms' order
+            return Expr(tuple((atoms, f * other) for atoms, f in self.terms)) if other else 0
         return polynomial((a + b, i * j) for a, i in self.terms for b, j in terms_of(other))
 
     __radd__ = __add__

@@ -43,7 +43,7 @@ def _key_of(value: Any) -> Hashable:
         return value.key
     if isinstance(value, np.ndarray):
         small = value.nbytes <= _COMPARED_BY_CONTENT
-        return value.dtype.name, value.shape, value.tobytes() if small else id(value)
+        return value.dtype.str, value.shape, value.tobytes() if small else id(value)
     if isinstance(value, tuple):
         return tuple(map(_key_of, value))
     return repr(value) if isinstance(value, float | np.dtype) else value  # 0.0 is not -0.0

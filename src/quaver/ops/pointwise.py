@@ -153,7 +153,7 @@ class Elementwise(Pointwise):
         function = FUNCTIONS[self.function]
         checks.require(len(dtypes) == function.arity, f"takes {function.arity} operands")
         checks.require(len(set(dtypes)) == 1, "the operands' types differ")
-        checks.require(dtypes[0].kind in function.kinds, f"is not defined for {dtypes[0]}")
+        checks.require(dtypes[0].kind in function.kinds, "is not defined for this type")
         return boolean if function.predicate else dtypes[0]
 
     def compiles(self, dtypes: Sequence[DType]) -> bool:

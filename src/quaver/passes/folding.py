@@ -38,8 +38,7 @@ def fold_constants(node: Node, uses: Uses) -> Node | None:
     if isinstance(node.op, Dequantize | DequantizeRows):
         return None  # quantized weights stay small and visible
     operands = [x.value for x in producer.inputs if x.value is not None]
-    size = node.type.size
-    if len(operands) < len(producer.inputs) or not isinstance(size, int):
+    if len(operands) < len(producer.inputs) or not isinstance(size := node.type.size, int):
         return None
     if size > _SMALL + 4 * sum(x.size for x in operands) or len(node.types) > 1:
         return None
