@@ -68,9 +68,9 @@ def depthwise(k: Kernel) -> None:
     strips = dims.ceildiv(plane.out_width, 128)
     strip = dims.ceildiv(plane.out_width, strips)
     groups = -(-channels // _CHANNELS_IN_TASK)
-    wanted = dims.ceildiv(4 * THREADS - 3, node.shape[0] * strips)
-    tall = dims.estimate(plane.out_height) >= 28
-    bands = dims.minimum(wanted if tall else dims.ceildiv(wanted, groups), plane.out_height)
+    # Threads split the lines where they can, as the products before and after split their rows.
+    wanted = dims.ceildiv(THREADS * (2 if groups < 4 else 1), node.shape[0] * strips)
+    bands = dims.maximum(dims.minimum(wanted, plane.out_height // 4), 1)
     band = dims.minimum(dims.ceildiv(plane.out_height, bands), 28)
     grid = (node.shape[0], dims.ceildiv(plane.out_height, band), strips, groups)
     lanes = 2 * k.target.lanes

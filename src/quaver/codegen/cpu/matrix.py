@@ -31,11 +31,15 @@ class Blocking:
     block_rows: int  # at most; blocks are evened out
     chunk_panels: int
     block_depth: int
+    thread_rows: int  # threads split the rows if each gets this many, and otherwise the columns
 
 
 def _rows_in_block(product: Product, blocking: Blocking, chunks: Dim) -> Dim:
     """Even blocks, and more of them if some threads would have too little to choose from."""
     blocks = dims.ceildiv(product.rows, blocking.block_rows)
+    # A thread that keeps the same rows from kernel to kernel finds them in its own cache.
+    sharers = dims.maximum(dims.minimum(THREADS, product.rows // blocking.thread_rows), 1)
+    blocks = dims.ceildiv(blocks, sharers) * sharers if product.batches == 1 else blocks
     wanted = dims.ceildiv(4 * THREADS - 3, product.batches * chunks)
     work = product.rows * product.depth * dims.ceildiv(product.columns, chunks)
     blocks = dims.maximum(blocks, dims.minimum(wanted, work // _TASK_MULTIPLY_ADDS))

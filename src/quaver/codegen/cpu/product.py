@@ -80,7 +80,8 @@ def choose_arithmetic(product: Product, target: Target) -> Arithmetic:
 
 def _multiplies(dot: dots.Dot) -> float:
     """Multiplying instructions for each product, in a lane. Widening takes one for each group."""
-    return (1 + (2 / dot.group if dot.group else 0)) / dot.depth
+    widening: float = 2 / dot.group if dot.group else 0
+    return float((1 + widening) / dot.depth)
 
 
 def _split(product: Product, target: Target, rival: dots.Dot) -> Arithmetic | None:

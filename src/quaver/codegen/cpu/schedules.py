@@ -16,6 +16,7 @@ Schedule: TypeAlias = Blocking | Winograd
 
 _LEFT_BLOCK_BYTES = 256 << 10  # stays in a 512 KB L2 cache beside the weights that stream through
 _RESIDENT_WEIGHT_BYTES = 160 << 10
+_THREAD_ROWS = 40
 _PANEL_BYTES = 16 << 10  # stays in L1
 
 
@@ -69,9 +70,8 @@ def _default_blocking(product: Product, dot: Dot) -> Blocking:
     chunk = 32 if depth >= 512 and dot.right.itemsize == 1 else 64
     if isinstance(product.columns, int) and resident and columns <= 192:
         chunk = _round_up(columns, width)
-    return Blocking(
-        rows, vectors, block_rows, max(1, min(chunk, columns + width - 1) // width), block_depth
-    )
+    panels = max(1, min(chunk, columns + width - 1) // width)
+    return Blocking(rows, vectors, block_rows, panels, block_depth, _THREAD_ROWS)
 
 
 def candidates(product: Product, dot: Dot, target: Target) -> Iterator[Schedule]:
@@ -90,7 +90,8 @@ def candidates(product: Product, dot: Dot, target: Target) -> Iterator[Schedule]
     ):
         width = vectors * dot.lanes
         panels = min(max(1, chunk // width), -(-columns // width)) if chunk else base.chunk_panels
-        found.append(Blocking(rows, vectors, block_rows, panels, block_depth))
+        found.append(Blocking(rows, vectors, block_rows, panels, block_depth, _THREAD_ROWS))
+    found += [replace(base, thread_rows=rows) for rows in (8, 1 << 20)]
     if (words := target.word_dot) and is_exact(product):
         usual = _default_winograd(product, target)
         for (rows, vectors), tiles in itertools.product(
