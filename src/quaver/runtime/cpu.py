@@ -1,10 +1,15 @@
 """Runs compiled programs on this machine's CPU."""
 
+import contextlib
+import functools
+import json
+import platform
 from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
+import llvmlite.binding as binding
 import numpy as np
 
 from quaver.codegen import pages
@@ -13,6 +18,7 @@ from quaver.codegen.cpu.compiler import compile_program
 from quaver.codegen.cpu.kernel import HEADER
 from quaver.codegen.cpu.targets import Target
 from quaver.codegen.program import Program
+from quaver.codegen.tuned import Tuned
 from quaver.errors import InputError, QuaverError
 from quaver.ir import Array, Graph, Node, Sizes, dims, feeds, serial
 from quaver.ops.movement import index_error
@@ -52,6 +58,15 @@ class Arena:
             self._replace(0)
 
 
+@functools.cache
+def _processor() -> str:
+    """A virtual machine's brand name can be vague, so LLVM's name for the core goes with it."""
+    brand = platform.machine()
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
+        brand = next((x.partition(":")[2] for x in lines if x.startswith("model name")), brand)
+    return f"{brand.strip()} ({binding.get_host_cpu_name()})"
+
+
 class Cpu:
     """One engine's threads and arena, which its stages share."""
 
@@ -62,16 +77,23 @@ class Cpu:
         self.use_cache = use_cache
         self.team = Team(threads)
         self.arena = Arena()
+        self.tuned: Tuned = {}
+
+    @property
+    def processor(self) -> str:
+        return _processor()
 
     def is_native(self, node: Node) -> bool:
         return support.is_native(node)
 
     def load(self, graph: Graph) -> "CpuExecutable":
         target = self.target
+        build = functools.partial(compile_program, graph, target, self.tuned)
         if not self.use_cache:
-            return CpuExecutable(self, graph, compile_program(graph, target))
-        key = f"{target.name} {target.triple} {target.features} {serial.digest(graph)}"
-        return CpuExecutable(self, graph, cache.cached(key, lambda: compile_program(graph, target)))
+            return CpuExecutable(self, graph, build())
+        code = (target.name, target.triple, target.cpu, target.features, target.tuning)
+        key = f"{code} {json.dumps(self.tuned, sort_keys=True)} {serial.digest(graph)}"
+        return CpuExecutable(self, graph, cache.cached(key, build))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from quaver.codegen.tuned import Tuned
 from quaver.ir import Array, Graph, Node, Sizes
 
 
@@ -31,6 +32,12 @@ class Executable(Protocol):
 class Device(Protocol):
     name: str
     threads: int
+    use_cache: bool
+    tuned: Tuned  # the schedules that `load` applies
+
+    @property
+    def processor(self) -> str:
+        """The make and model of the chip."""
 
     def is_native(self, node: Node) -> bool: ...
 

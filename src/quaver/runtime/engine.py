@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from quaver.ir import Array, Feed, Graph, TensorType, dims, feeds
 from quaver.passes.integer import to_integer
 from quaver.runtime.cpu import Cpu
 from quaver.runtime.device import Device, KernelTime
+from quaver.runtime.records import Location, tuned_for
 from quaver.runtime.stages import load_graph
 from quaver.runtime.threads import available_cores
 
@@ -27,19 +29,41 @@ _REMEMBERED_SHAPES = 256
 
 
 def compile(
-    graph: Graph, target: str = "cpu", threads: int | None = None, *, cache: bool = True
+    graph: Graph,
+    target: str = "cpu",
+    threads: int | None = None,
+    *,
+    cache: bool = True,
+    records: Location = True,
 ) -> "Engine":
     """Generates the kernels for a float or quantized graph.
 
     `threads` defaults to the cores that this process may use. `cache=False` neither reads nor
-    writes the code cache.
+    writes the code cache. `records` is a file of tuning records: True means the one that
+    `quaver tune` writes by default, and False none.
     """
     if not isinstance(graph, Graph):
         raise QuaverError(f"compile takes a graph, not {type(graph).__name__}; use quaver.load")
+    device = open_device(target, threads, cache)
+    device.tuned = tuned_for(device, records)
+    return engine_on(device, to_integer(graph))
+
+
+def open_device(target: str, threads: int | None, use_cache: bool) -> Device:
+    if not isinstance(target, str):
+        raise QuaverError(f"the target is a name such as 'cpu' or 'cuda', not {target!r}")
     threads = available_cores() if threads is None else threads
-    if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
+    if not isinstance(threads, int | np.integer) or not 1 <= threads <= _MOST_THREADS:
         raise QuaverError(f"threads must be between 1 and {_MOST_THREADS}, not {threads!r}")
-    return Engine(to_integer(graph), Cpu(host_target(target), threads, cache))
+    if target.startswith("cuda"):
+        device: Device = import_module("quaver.runtime.cuda").Cuda(target, use_cache)
+        return device
+    return Cpu(host_target(target), int(threads), use_cache)
+
+
+def engine_on(device: Device, graph: Graph) -> "Engine":
+    kind = Engine if isinstance(device, Cpu) else import_module("quaver.runtime.cuda").CudaEngine
+    return kind(graph, device)
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,14 @@ from quaver.runtime.device import Device, Executable, KernelTime
 Profile = list[KernelTime] | None
 
 
+def runs_whole(graph: Graph, stages: Sequence[Stage]) -> bool:
+    computed = all(node.inputs for node in graph.outputs.values())
+    return len(stages) == 1 and stages[0].native and computed
+
+
 def load_graph(graph: Graph, device: Device) -> Executable:
     stages = partition(graph, device.is_native)
-    computed = all(node.inputs for node in graph.outputs.values())
-    if len(stages) == 1 and stages[0].native and computed:
+    if runs_whole(graph, stages):
         return device.load(Graph(graph.inputs, graph.outputs))
     return _Staged(graph, stages, device)
 

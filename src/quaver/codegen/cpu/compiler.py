@@ -16,6 +16,7 @@ from quaver.codegen.program import (
     lay_out_constants,
     symbols_of,
 )
+from quaver.codegen.tuned import Tuned
 from quaver.ir import Array, Condition, Graph
 from quaver.passes.fusion import fuse
 from quaver.passes.lowering import lower
@@ -32,7 +33,7 @@ class Generated:
     steps: tuple[StepInfo, ...]
 
 
-def generate_program(graph: Graph, target: Target) -> Generated:
+def generate_program(graph: Graph, target: Target, tuned: Tuned | None = None) -> Generated:
     lowered = lower(graph)
     fused = fuse(lowered, skip_padding=True)
     symbols = (*kernel.HEADER, *symbols_of(graph))
@@ -40,7 +41,7 @@ def generate_program(graph: Graph, target: Target) -> Generated:
     launches, steps = [], []
     for step in fused.steps:
         k = kernel.Kernel(target, step, fused.views, symbols)
-        generate(k)
+        generate(k, tuned or {})
         name = names.setdefault(str(k.module), f"{kernel.NAME}_{len(names)}")
         launches.append(
             forward.Launch(name, list(k.buffers), k.task_count, k.scratch_bytes, k.may_fault)
@@ -73,7 +74,7 @@ def assembly(sources: Sequence[str], target: Target, exported: Sequence[str]) ->
     return str(machine.emit_assembly(llvm.optimised(sources, machine, exported)))
 
 
-def compile_program(graph: Graph, target: Target) -> Program:
-    made = generate_program(graph, target)
+def compile_program(graph: Graph, target: Target, tuned: Tuned | None = None) -> Program:
+    made = generate_program(graph, target, tuned)
     code = object_code(made.sources, target, forward.EXPORTED)
     return Program(code, made.weights, made.symbols, made.conditions, made.steps)

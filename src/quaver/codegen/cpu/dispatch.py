@@ -6,24 +6,36 @@ from quaver import ops
 from quaver.codegen.cpu import elementwise, rows
 from quaver.codegen.cpu.attention import attention
 from quaver.codegen.cpu.depthwise import depthwise, is_depthwise
+from quaver.codegen.cpu.dots import Dot
 from quaver.codegen.cpu.kernel import Kernel
 from quaver.codegen.cpu.matrix import matrix
 from quaver.codegen.cpu.product import Product, choose_arithmetic
-from quaver.codegen.cpu.schedules import default_schedule
+from quaver.codegen.cpu.schedules import candidates, default_schedule
+from quaver.codegen.cpu.targets import Target
 from quaver.codegen.cpu.tokens import live_tokens
 from quaver.codegen.cpu.windows import pool
-from quaver.codegen.cpu.winograd import Winograd, winograd
-from quaver.ir import Op
+from quaver.codegen.cpu.winograd import Winograd, is_exact, winograd, word_dot
+from quaver.codegen.tuned import Tuned, recorded, task_key
+from quaver.ir import Node, Op
 from quaver.passes.positions import LiveTokens
 
 
-def _product(k: Kernel) -> None:
-    if is_depthwise(k.anchor):
-        depthwise(k)
-        return
+def has_schedules(node: Node) -> bool:
+    return isinstance(node.op, ops.Conv | ops.MatMul) and not is_depthwise(node)
+
+
+def product_key(product: Product, dot: Dot, target: Target) -> str:
+    """The weights' values decide which instructions and algorithms are exact, so those count."""
+    winograd_suits = word_dot(target) is not None and is_exact(product)
+    return task_key(product, f"dot={dot.name}", *["winograd"] * winograd_suits)
+
+
+def _product(k: Kernel, tuned: Tuned) -> None:
     product = Product.of(k.anchor)
     arithmetic = choose_arithmetic(product, k.target)
-    schedule = default_schedule(product, arithmetic.dot, k.target)
+    problem = (product, arithmetic.dot, k.target)
+    schedule = recorded(tuned, product_key(*problem), candidates(*problem)) if tuned else None
+    schedule = schedule or default_schedule(*problem)
     if isinstance(schedule, Winograd):
         winograd(k, product, schedule)
     else:
@@ -32,13 +44,12 @@ def _product(k: Kernel) -> None:
 
 _GENERATORS: dict[type[Op], Callable[[Kernel], None]] = {
     ops.Attention: attention,
-    ops.Conv: _product,
+    ops.Conv: depthwise,  # any other has schedules
     ops.DimTensor: elementwise.dim_tensor,
     ops.Gather: elementwise.gather,
     ops.Iota: elementwise.iota,
     ops.LayerNorm: rows.layer_norm,
     LiveTokens: live_tokens,
-    ops.MatMul: _product,
     ops.Pool: pool,
     ops.QuantizeRows: rows.quantize_rows,
     ops.Reduce: rows.reduce,
@@ -46,9 +57,11 @@ _GENERATORS: dict[type[Op], Callable[[Kernel], None]] = {
 }
 
 
-def generate(k: Kernel) -> None:
+def generate(k: Kernel, tuned: Tuned) -> None:
     if k.step.anchor is None:
         elementwise.pointwise(k)
+    elif has_schedules(k.anchor):
+        _product(k, tuned)
     else:
         k.kind = k.anchor.op.name
         _GENERATORS[type(k.anchor.op)](k)

@@ -1,0 +1,116 @@
+"""A model's structurally distinct kernels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from quaver.codegen.tuned import Settings, spelled
+from quaver.data.synthetic import synthetic_feed
+from quaver.errors import QuaverError
+from quaver.ir import Feed, Graph, Input, Node, Sizes, dims, feeds
+from quaver.ir.graph import in_order
+from quaver.ops.products import multiply_adds
+from quaver.passes.fusion import Step
+from quaver.passes.integer import to_integer
+from quaver.passes.partition import mentioned_symbols
+from quaver.passes.pinning import substituted
+from quaver.runtime.device import Device
+from quaver.runtime.engine import open_device
+from quaver.tune.spaces import space_of, steps_of
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Kernels that do the same work. Products count as the same whatever their epilogues."""
+
+    key: str
+    operator: str
+    types: tuple[str, ...]  # of the operands, then of the result
+    shapes: tuple[tuple[int, ...], ...]  # likewise
+    uses: int
+    multiply_adds: int  # in one use
+    layers: tuple[str, ...] = field(repr=False)
+    schedules: tuple[Settings, ...] = field(repr=False)  # the default first; empty if no choice
+    _steps: tuple[int, ...] = field(repr=False)  # positions among the profile's native entries
+    _example: Graph | None = field(repr=False)  # the first use, alone
+
+
+def extract_tasks(graph: Graph, target: str = "cpu", shapes: Shapes | None = None) -> list[Task]:
+    """The most arithmetic first. `shapes` sizes inputs by name, and leaves the model as it is.
+
+    Other free axes get a batch of 1, and 128 tokens or 224 pixels.
+    """
+    sizes = sizes_of(graph, made_up_feed(graph, shapes))
+    return tasks_on(open_device(target, 1, use_cache=False), to_integer(graph), sizes)
+
+
+def made_up_feed(graph: Graph, shapes: Shapes | None) -> Feed:
+    if not isinstance(graph, Graph):
+        raise QuaverError(f"tuning takes a graph, not {type(graph).__name__}; use quaver.load")
+    inputs = {name: node.type for name, node in graph.inputs.items()}
+    sizes: dict[str, Any] = {}
+    for name, shape in (shapes or {}).items():
+        if name not in inputs:
+            raise QuaverError(f"{name!r} is not an input; the model takes {', '.join(inputs)}")
+        fits = isinstance(shape, Sequence) and len(shape) == inputs[name].rank
+        for dim, size in zip(inputs[name].shape, shape if fits else ()):
+            symbol = dims.as_symbol(dim)
+            fits = fits and isinstance(size, int) and 0 < size <= dims.LARGEST_SIZE
+            fits = fits and (sizes.setdefault(symbol.name, size) if symbol else dim) == size
+        if not fits:
+            raise QuaverError(f"the shape {shape} does not fit input {name!r}, {inputs[name]}")
+        feeds.check_room(inputs[name], sizes)
+    return synthetic_feed({name: substituted(x, sizes) for name, x in inputs.items()})
+
+
+def sizes_of(graph: Graph, feed: Feed) -> dict[str, int]:
+    inputs = {name: node.type for name, node in graph.inputs.items()}
+    return feeds.bind_sizes(inputs, feeds.gather_inputs(inputs, feed))
+
+
+def tasks_on(device: Device, graph: Graph, sizes: Sizes) -> list[Task]:
+    """Kernels whose sizes depend on the data, and those within control flow, are left out."""
+    tasks: dict[str, Task] = {}
+    for number, step in enumerate(steps_of(graph, device)):
+        node = step.anchor or step.root
+        operands = node.inputs if step.anchor else _loaded(step)
+        if any(x.name not in sizes for x in mentioned_symbols((node, *step.fused, *operands))):
+            continue
+        space = space_of(node, device) if step.anchor else None
+        operator, ends = node.op.name if step.anchor else "Pointwise", [*operands, node]
+        key = " ".join([operator, *(f"{x.dtype}[{spelled(x.shape)}]" for x in ends)])
+        key = space.key if space else key
+        if key not in tasks:
+            others = [x for x in space.candidates if x != space.default] if space else []
+            tasks[key] = Task(
+                key,
+                operator,
+                tuple(x.dtype.name for x in ends),
+                tuple(dims.evaluate_shape(x.shape, sizes) for x in ends),
+                uses=0,
+                multiply_adds=dims.evaluate(multiply_adds(node), sizes),
+                layers=(),
+                schedules=(space.default, *others) if space else (),
+                _steps=(),
+                _example=_alone(step) if space else None,
+            )
+        task = tasks[key]
+        layers, steps = (*task.layers, *step.sources[:1]), (*task._steps, number)
+        tasks[key] = replace(task, uses=len(steps), layers=layers, _steps=steps)
+    return sorted(tasks.values(), key=lambda task: -task.uses * task.multiply_adds)
+
+
+def _loaded(step: Step) -> list[Node]:
+    """What a step reads from memory, other than weights."""
+    read = [x for node in step.fused for x in node.inputs] or [step.root]
+    return [x for x in dict.fromkeys(read) if x not in step.fused and x.value is None]
+
+
+def _alone(step: Step) -> Graph:
+    loaded = _loaded(step)
+    mapped = {x: Input(str(number), x.type)() for number, x in enumerate(loaded)}
+    for node in in_order([step.root], known=set(loaded)):
+        mapped[node] = node.with_inputs(*(mapped[x] for x in node.inputs))
+    return Graph.of([mapped[x] for x in loaded], {"result": mapped[step.root]})
