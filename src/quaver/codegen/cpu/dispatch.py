@@ -14,7 +14,7 @@ from quaver.codegen.cpu.schedules import candidates, default_schedule
 from quaver.codegen.cpu.targets import Target
 from quaver.codegen.cpu.tokens import live_tokens
 from quaver.codegen.cpu.windows import pool
-from quaver.codegen.cpu.winograd import Winograd, is_exact, winograd, word_dot
+from quaver.codegen.cpu.winograd import Winograd, is_exact, winograd
 from quaver.codegen.tuned import Tuned, recorded, task_key
 from quaver.ir import Node, Op
 from quaver.passes.positions import LiveTokens
@@ -26,7 +26,7 @@ def has_schedules(node: Node) -> bool:
 
 def product_key(product: Product, dot: Dot, target: Target) -> str:
     """The weights' values decide which instructions and algorithms are exact, so those count."""
-    winograd_suits = word_dot(target) is not None and is_exact(product)
+    winograd_suits = target.word_dot is not None and is_exact(product)
     return task_key(product, f"dot={dot.name}", *["winograd"] * winograd_suits)
 
 
