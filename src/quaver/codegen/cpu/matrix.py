@@ -124,11 +124,21 @@ class _Matrix:
                 (initial + lane).store(k.constant(0, tiling.dot.total, tiling.width))
         weights = self.product.weights
         cold = weights is not None and weights.size >= _COLD_WEIGHTS
-        fewest_tiles = -(-min(16, dims.estimate(self.product.rows, 16)) // tiling.rows)
-        for column in k.range(0, task.width, tiling.width):
-            for at in k.range(0, depth if isinstance(depth, int) else k.maximum(depth, 1), piece):
-                count = depth if single else piece if even else k.smaller(depth - at, piece)
+        fewest_tiles = -(-min(48, dims.estimate(self.product.rows, 16)) // tiling.rows)
+        for at in k.range(0, depth if isinstance(depth, int) else k.maximum(depth, 1), piece):
+            count = depth if single else piece if even else k.smaller(depth - at, piece)
+            for column in k.range(0, task.width, tiling.width):
                 panel = panels + column * depth + at * tiling.width
+                # The next panel's piece, else the first panel's next piece, else the next chunk.
+                following = panel + depth * tiling.width
+                if not single:
+                    onward = k.index(at + count) < depth
+                    wrapped = panels + k.select(
+                        onward, (at + count) * tiling.width, self.chunk * depth
+                    )
+                    following = k.choose(
+                        k.index(column + tiling.width) < task.width, following, wrapped
+                    )
                 # The first piece starts every row from `initial`; later ones resume from `sums`.
                 start = initial and Matrix(initial + column, 0)
                 if start and not single:
@@ -145,7 +155,7 @@ class _Matrix:
                         ):
                             k.prefetch(address)
                     ahead = (
-                        tiling.share_of_next(k, panel, count, row, fewest_tiles) if cold else None
+                        tiling.share_of(k, following, count, row, fewest_tiles) if cold else None
                     )
                     tile = (
                         tiling.load(start.starting(row), rows) if start else tiling.zeros(k, rows)

@@ -146,14 +146,12 @@ class Tiling:
         turn_bytes = self.dot.depth * self.dot.steps * self.dot.right.itemsize
         return depth * (lines * CACHE_LINE // turn_bytes)
 
-    def share_of_next(
-        self, k: Kernel, panel: Pointer, depth: Index, row: Index, tiles: int
-    ) -> Prefetch:
-        """Between them, the first `tiles` tiles of rows prefetch what follows `panel`."""
+    def share_of(self, k: Kernel, panel: Pointer, depth: Index, row: Index, tiles: int) -> Prefetch:
+        """Between them, the first `tiles` tiles of rows prefetch this piece of a panel."""
         turn_bytes = self.dot.depth * self.dot.steps * self.width * self.dot.right.itemsize
         lines = -(-turn_bytes // (CACHE_LINE * tiles))
         share, size = row // self.rows * self._fetched(depth, lines), depth * self.width
-        return Prefetch(panel + k.select(k.index(share) < size, size + share, 0), lines)
+        return Prefetch(panel + k.select(k.index(share) < size, share, 0), lines)
 
 
 def transposed(k: Kernel, lines: list[Value]) -> list[Value]:

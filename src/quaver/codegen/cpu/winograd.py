@@ -108,7 +108,7 @@ def winograd(k: Kernel, product: Product, schedule: Winograd) -> None:
             left = Matrix(inputs + point * input_stride, channels)
             into = Matrix(sums + point * sum_stride, tiling.width)
             for row, height in tiling.row_tiles(k, count):
-                ahead = tiling.share_of_next(k, panel, channels, row, row_tiles)
+                ahead = tiling.share_of(k, panel + panel_size, channels, row, row_tiles)
                 start = tiling.zeros(k, height)
                 result = tiling.multiply(k, start, left.starting(row), panel, channels, ahead)
                 tiling.store(into.starting(row), result)
