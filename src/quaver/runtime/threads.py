@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+import sys
 import weakref
 from ctypes import c_int64, c_void_p
 from pathlib import Path
@@ -42,6 +43,8 @@ class Team:
     """Native threads, started on first use and again in a forked child."""
 
     def __init__(self, size: int) -> None:
+        if sys.platform == "win32":  # the team is built on pthreads
+            raise QuaverError("the engine does not run on Windows itself; run Quaver under WSL 2")
         self.size = size
         self._handle = 0
         self._process = -1

@@ -1,28 +1,71 @@
 """The CPU targets, and which of them this machine can run."""
 
 import functools
+from collections.abc import Callable
 
-import llvmlite.binding as binding
-
+from quaver.codegen.cpu.targets import host
 from quaver.codegen.cpu.targets.avx2 import avx2
+from quaver.codegen.cpu.targets.avx512vnni import avx512vnni
+from quaver.codegen.cpu.targets.avxvnni import avxvnni
+from quaver.codegen.cpu.targets.dotprod import dotprod
+from quaver.codegen.cpu.targets.i8mm import i8mm
+from quaver.codegen.cpu.targets.neon import neon
 from quaver.codegen.cpu.targets.portable import portable
 from quaver.codegen.cpu.targets.record import Target
 from quaver.errors import QuaverError
 
-__all__ = ["Target", "host_target"]
+__all__ = ["NAMES", "Target", "export_target", "host_target"]
+
+# Each with its architecture, fastest first.
+_TARGETS: dict[str, tuple[str, Callable[[str], Target]]] = {
+    "cpu:avx512vnni": ("x86_64", avx512vnni),
+    "cpu:avxvnni": ("x86_64", avxvnni),
+    "cpu:avx2": ("x86_64", avx2),
+    "cpu:i8mm": ("aarch64", i8mm),
+    "cpu:dotprod": ("aarch64", dotprod),
+    "cpu:neon": ("aarch64", neon),
+}
+_PORTABLE = "cpu:portable"
+NAMES = (*_TARGETS, _PORTABLE)
+_SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-darwin20"}
 
 
 @functools.cache
 def host_target(name: str = "cpu") -> Target:
     """The target called "cpu:NAME", or for plain "cpu" the fastest that runs here."""
-    triple, features = binding.get_process_triple(), binding.get_host_cpu_features()
-    # Without the instruction, each lane of a fused multiply-add is a call to libm.
-    targets = [avx2(triple), portable(triple, ["fma"] if features.get("fma") else [])]
-    for target in targets:
-        missing = [feature for feature in target.features if not features.get(feature)]
-        if name == f"cpu:{target.name}" and missing:
-            raise QuaverError(f"this CPU cannot run {name}: it lacks {', '.join(missing)}")
-        if name in ("cpu", f"cpu:{target.name}") and not missing:
-            return target
-    known = ", ".join(f"cpu:{target.name}" for target in targets)
-    raise QuaverError(f"the target {name!r} is unknown; choose from cpu, {known}")
+    name, triple = _resolved(name), host.host_triple()
+    if name == _PORTABLE:
+        # Without the instruction, each lane of a fused multiply-add is a call to libm.
+        return portable(triple, sorted({"fma"} & host.host_features()))
+    if obstacle := _obstacle(name):
+        raise QuaverError(f"this CPU cannot run {name}: {obstacle}")
+    return _TARGETS[name][1](triple)
+
+
+def export_target(name: str = "cpu", system: str | None = None) -> Target:
+    """A target that need not run here. `system` is "linux" or "macos"; by default, this one's."""
+    name, here = _resolved(name), host.host_triple()
+    if system is None:
+        system = "macos" if "darwin" in here else "linux"
+    if system not in _SYSTEMS:
+        raise QuaverError(f"the system {system!r} is unknown; choose from {', '.join(_SYSTEMS)}")
+    architecture, make = _TARGETS.get(name, (host.architecture(here), portable))
+    return make(f"{architecture}-{_SYSTEMS[system]}")
+
+
+def _resolved(name: str) -> str:
+    if name == "cpu":
+        return next((name for name in _TARGETS if not _obstacle(name)), _PORTABLE)
+    if name not in NAMES:
+        raise QuaverError(f"the target {name!r} is unknown; choose from cpu, {', '.join(NAMES)}")
+    return name
+
+
+def _obstacle(name: str) -> str | None:
+    """Why this machine cannot run the target, if it cannot."""
+    (architecture, make), triple = _TARGETS[name], host.host_triple()
+    if architecture != host.architecture(triple):
+        return f"it is {host.architecture(triple)}, not {architecture}"
+    present = host.host_features()
+    missing = [feature for feature in make(triple).features if feature not in present]
+    return f"it lacks {', '.join(missing)}" if missing else None
