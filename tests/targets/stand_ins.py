@@ -8,8 +8,10 @@ from unittest import mock
 import numpy as np
 from llvmlite import ir
 
+from quaver.codegen.builder import Builder
 from quaver.codegen.cpu.targets import export_target, host_target
 from quaver.codegen.emitter import Emitter
+from quaver.codegen.values import llvm_type
 from quaver.ir.types import i16, i32
 from quaver.runtime import engine
 
@@ -50,7 +52,7 @@ STAND_INS = {
     r"aarch64\.neon\.u?smmla": two_by_two,
     r"aarch64\.neon\.smull": lambda k, a, b: k.cast(a, i32) * k.cast(b, i32),
     r"aarch64\.neon\.saddlp": lambda k, x: pairs(k, x, i32),
-    r"aarch64\.neon\.addp": lambda k, a, b: pairs(k, a.shuffle(range(16), b), i16),
+    r"aarch64\.neon\.addp": lambda k, a, b: k.cast(pairs(k, a.shuffle(range(16), b), i32), i16),
 }
 _call = Emitter.call
 
@@ -58,10 +60,18 @@ _call = Emitter.call
 def _portable_call(k, name, dtype, *arguments, lanes=1):
     if not name.startswith(("llvm.x86.", "llvm.aarch64.")):
         return _call(k, name, dtype, *arguments, lanes=lanes)
-    (stand_in,) = (f for pattern, f in STAND_INS.items() if re.search(pattern, name))
-    result = stand_in(k, *arguments)
-    assert (result.dtype, result.lanes) == (dtype, lanes)
-    return result
+    # A function for each instruction compiles much faster than its body at every use.
+    module, own_name = k.function.module, name.removeprefix("llvm.")
+    if own_name not in module.globals:
+        (stand_in,) = (f for pattern, f in STAND_INS.items() if re.search(pattern, name))
+        kind = ir.FunctionType(llvm_type(dtype, lanes), [x.ir.type for x in arguments])
+        function = ir.Function(module, kind, own_name)
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        body = Builder(function)
+        given = [body.wrap(a, x.dtype, x.lanes) for a, x in zip(function.args, arguments)]
+        body.finish(stand_in(body, *given))
+    return _call(k, own_name, dtype, *arguments, lanes=lanes)
 
 
 @contextmanager
