@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -80,3 +82,13 @@ def test_refusals(model):
     for given in (b"", b"<html>"):
         with pytest.raises(ModelError, match=r"neither an ONNX nor a \.qvr"):
             quaver.InferenceSession(given)
+
+
+def test_a_library_written_against_onnx_runtime(monkeypatch):
+    magika = pytest.importorskip("magika.magika")
+    files = sorted(Path(__file__).parents[2].glob("*.*"))
+    expected = magika.Magika().identify_paths(files)
+    monkeypatch.setattr(magika, "rt", quaver.session)
+    actual = magika.Magika().identify_paths(files)
+    assert [x.dl.label for x in actual] == [x.dl.label for x in expected]
+    assert [x.score for x in actual] == pytest.approx([x.score for x in expected], abs=1e-4)

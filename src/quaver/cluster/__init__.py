@@ -1,0 +1,5 @@
+"""Calibration and evaluation spread over a Ray cluster, with the results of a single process."""
+
+from quaver.cluster.jobs import collect_statistics, evaluate
+
+__all__ = ["collect_statistics", "evaluate"]

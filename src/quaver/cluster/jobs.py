@@ -1,0 +1,101 @@
+"""The jobs. Samples are read here and sent, so that workers need no shared file system."""
+
+from collections.abc import Callable, Iterable, Iterator, Sized
+from functools import partial
+from typing import TypeVar
+
+from quaver import quantization
+from quaver.cluster.workers import Packed, connected, spread
+from quaver.data import Batch, Dataset
+from quaver.evaluate import Report, with_metadata_of
+from quaver.evaluate.report import summarize
+from quaver.evaluate.scoring import Scorer
+from quaver.evaluate.tally import Tally
+from quaver.ir import Feed, Graph
+from quaver.quantization import Config, Statistics
+from quaver.quantization.samples import single_samples
+
+Item = TypeVar("Item")
+
+_SHARE_BYTES = 32 << 20
+_SHARE_SAMPLES = 256
+
+
+def collect_statistics(
+    graph: Graph,
+    feeds: Iterable[Feed],
+    config: Config | None = None,
+    *,
+    address: str | None = None,
+    histograms: bool = True,
+    advance: Callable[[int], None] = lambda steps: None,
+) -> Statistics:
+    """`quaver.quantization.collect_statistics` on a cluster. `quantize` takes the result."""
+    setup = partial(_calibration, Packed(graph), config, histograms)
+    merged = None
+    with connected(address) as cpus:
+        samples = ((sample, sample, 1) for sample in single_samples(graph, feeds))
+        for part in spread(setup, _shares(samples, _share_size(feeds, cpus)), cpus):
+            merged = part if merged is None else merged.merge(part)
+            advance(part.count)
+    return merged or quantization.collect_statistics(graph, (), config)
+
+
+def _calibration(
+    graph: Packed, config: Config | None, histograms: bool
+) -> Callable[[list[Feed]], Statistics]:
+    collect = quantization.collect_statistics
+    return partial(collect, graph.unpack(), config=config, histograms=histograms)
+
+
+def evaluate(
+    graph: Graph,
+    samples: Dataset,
+    against: Graph | None = None,
+    *,
+    address: str | None = None,
+    batch: int | None = None,
+    output: str | None = None,
+    target: str = "cpu",
+    advance: Callable[[int], None] = lambda steps: None,
+) -> Report:
+    """`quaver.evaluate.evaluate` on a cluster."""
+    graph = with_metadata_of(graph, against)
+    Scorer(graph, samples, against, output=output)  # refuses before the cluster is troubled
+    reference = Packed(against) if against else None
+    setup = partial(_scoring, Packed(graph), samples, reference, output, target)
+    merged = Tally()
+    with connected(address) as cpus:
+        batches = ((x, x.feed, len(x.indices)) for x in samples.batches(batch))
+        for part, count in spread(setup, _shares(batches, _share_size(samples, cpus)), cpus):
+            merged.merge(part)
+            advance(count)
+    return summarize(merged)
+
+
+def _scoring(
+    graph: Packed, samples: Dataset, against: Packed | None, output: str | None, target: str
+) -> Callable[[list[Batch]], tuple[Tally, int]]:
+    reference = against.unpack() if against else None
+    scorer = Scorer(graph.unpack(), samples, reference, output=output, target=target, threads=1)
+    return lambda batches: (scorer.tally(batches), sum(len(x.indices) for x in batches))
+
+
+def _share_size(samples: object, cpus: int) -> int:
+    """Small enough for each CPU to get two shares, so that a slow one holds nobody up for long."""
+    count = len(samples) if isinstance(samples, Sized) else _SHARE_SAMPLES
+    return min(max(count // (2 * cpus), 1), _SHARE_SAMPLES)
+
+
+def _shares(items: Iterable[tuple[Item, Feed, int]], size: int) -> Iterator[list[Item]]:
+    """Groups items, each given with its arrays and its number of samples."""
+    share: list[Item] = []
+    samples = held = 0
+    for item, feed, count in items:
+        share.append(item)
+        samples, held = samples + count, held + sum(x.nbytes for x in feed.values())
+        if samples >= size or held >= _SHARE_BYTES:
+            yield share
+            share, samples, held = [], 0, 0
+    if share:
+        yield share
