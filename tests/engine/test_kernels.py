@@ -176,6 +176,15 @@ def test_random_chains_of_views_and_fusions(seed):
     assert_exact(*single(chain, x, symbolic=seed % 2))
 
 
+def test_a_view_of_a_tensor_that_another_reader_forces_into_memory():
+    def both(node):
+        turned = build.transpose(node, [1, 0])
+        back = build.transpose(Slice(1, 0, 2)(turned), [1, 0])
+        return [build.reshape(back, [8]), build.mul(build.reshape(turned, [12]), 2)]
+
+    assert_exact(*single(both, normal(3, 4), symbolic=False))
+
+
 def test_an_epilogue_is_one_kernel():
     x = normal(9, 20)
 

@@ -103,7 +103,8 @@ class _Planner:
             output = View.whole(Buffer(node.type, slot))
             if self.homes.setdefault(node, output) is not output:
                 copies.append(Step(node, [output]))
-        self._make_dense()
+        while self._make_dense():  # a newly stored tensor changes the views taken from it
+            pass
         for node in reversed(graph.nodes):
             if not isinstance(node.op, Input) and node.value is None:
                 self._assign(node)
@@ -115,8 +116,9 @@ class _Planner:
                 views[node] = view
         return Fused([step for node in graph.nodes for step in self.steps[node]] + copies, views)
 
-    def _make_dense(self) -> None:
-        """Stores the rearranged tensors that a reader cannot take as strides."""
+    def _make_dense(self) -> bool:
+        """Stores the rearranged tensors that a reader cannot take as strides, if there are any."""
+        stored = len(self.homes)
         views: dict[Node, View] = {}
         for node in self.graph.nodes:
             for operand in node.inputs:
@@ -127,6 +129,7 @@ class _Planner:
             if isinstance(node.op, Rearrangement) and node not in self.homes:
                 view = views[node.inputs[0]].after(node.op)
             views[node] = view or View.whole(Buffer(node.type))
+        return len(self.homes) > stored
 
     def _home(self, node: Node) -> View:
         return self.homes.setdefault(node, View.whole(Buffer(node.type)))
