@@ -12,7 +12,7 @@ from quaver.quantization.config import Config
 from quaver.quantization.smoothing import Smoothing
 
 _SMALLEST_SCALE = 1e-18  # its product with a weight's scale must not vanish
-_HEADROOM = 2.0  # 16 bits can spare one for values beyond those in the samples
+_HEADROOM = 3.0  # 16 bits have room for values beyond those in the samples
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,8 @@ def static_encoding(
     factor = smoothing.factor.astype(float) if smoothing else np.float64(1)
     low = float((extremes[0] * factor).min(initial=0))
     high = float((extremes[1] * factor).max(initial=0))
+    if smoothing and smoothing.span and not limit:
+        low, high = smoothing.span
     dtype, steps = np.dtype(config.input_type), 2**config.input_width - 1
     if limit:
         dtype, limits, scale = i16, (-limit, limit), _HEADROOM * max(-low, high) / limit

@@ -1,7 +1,7 @@
 """Decides which tensors become narrow integers, and who reads them so."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from quaver.ir import Graph, Node, Record
 from quaver.ir.graph import in_order
@@ -11,7 +11,7 @@ from quaver.ops.pointwise import FUNCTIONS
 from quaver.quantization import rules
 from quaver.quantization.config import Config, ConfigError, suggestion
 from quaver.quantization.fields import Annotation, Field
-from quaver.quantization.layers import Layer, choose_layers, operator_name
+from quaver.quantization.layers import Layer, operator_name
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,6 @@ def keeps_channels(node: Node) -> bool:
 def annotate(graph: Graph, layers: Sequence[Layer], config: Config) -> Plan:
     _check_operator_names(config)
     return _Annotator(graph, layers, config).plan
-
-
-def fastest_plan(graph: Graph, config: Config) -> Plan:
-    """The plan before any mix of precisions: what is measured for it serves every mix."""
-    return annotate(graph, choose_layers(graph, replace(config, mix={})), config)
 
 
 def _check_operator_names(config: Config) -> None:

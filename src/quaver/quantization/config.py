@@ -20,7 +20,7 @@ Metric: TypeAlias = Callable[[Callable[[Feed], Feed]], float]
 PRECISIONS = ("int8", "int8-g4", "int8-g2", "int8-wide", "int16", "float")  # fastest first
 CHOICES: dict[str, tuple[Any, ...]] = {
     "activations": ("auto", "static", "rows"),
-    "calibrator": ("minmax", "percentile", "kl", "mse", "global"),
+    "calibrator": ("auto", "minmax", "percentile", "kl", "mse", "global"),
     "input_type": ("uint8", "int8", "int16"),
     "weight_type": ("int8", "int16"),
     "weight_scale": ("max", "power2"),
@@ -49,7 +49,7 @@ class Config:
 
     # Activations
     activations: str = "auto"
-    calibrator: str = "minmax"
+    calibrator: str = "auto"
     percentile: float = 99.999
     global_scale: float = 8.0
     input_type: str = "uint8"
@@ -187,6 +187,10 @@ class Config:
     @property
     def needs_no_data(self) -> bool:
         return self.calibrator == "global"
+
+    @property
+    def needs_histograms(self) -> bool:
+        return self.calibrator in ("percentile", "kl", "mse")
 
     @property
     def has_budget(self) -> bool:

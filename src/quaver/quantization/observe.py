@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quaver.ir import Array, Graph, Node, Sizes
+from quaver.ir import Array, Node, Sizes
 from quaver.ir.types import f32, f64
 from quaver.ops import Conv
 from quaver.quantization.layers import Layer
-from quaver.quantization.probe import Probe, Progress, Seen
-from quaver.quantization.samples import Subset
+from quaver.quantization.probe import Seen
 
 _KEPT_ROWS = 192  # of each tensor, for trying scales on
 _COUNTED_ROWS = 384  # of each tensor in each sample, for its moments
+_PANEL = 384
 _MASKED = 1e15  # a row that holds more is a mask, and its squares would overflow
 
 
@@ -79,10 +79,10 @@ class PatchCounter:
     def __init__(self, layer: Layer, samples: int) -> None:
         self.op, self.node = layer.node.op, layer.node.inputs[0]
         self.depth = layer.filters[0, 0].size
-        self.each = -(-int(np.clip(6 * self.depth, 4096, 12288)) // samples)
+        self.each = -(-int(np.clip(4 * self.depth, 4096, 8192)) // samples)
         self.random = np.random.default_rng(0)
         self.count, self.total = 0, np.zeros(self.depth)
-        self.products: Array | None = None
+        self.products = np.zeros((self.depth, self.depth), f32)  # the upper triangle
         self.waiting: list[Array] = []
         self.checks: list[Array] = []
         self.samples = 0
@@ -95,7 +95,7 @@ class PatchCounter:
             return
         self.waiting.append(patches)
         # Updating the matrix takes a trip through all of it, so it waits for enough rows.
-        if sum(map(len, self.waiting)) >= self.depth // 4:
+        if sum(map(len, self.waiting)) >= 256:
             self._fold()
 
     def _patches(self, seen: Seen) -> Array:
@@ -111,19 +111,19 @@ class PatchCounter:
         self.waiting = []
         self.count += len(rows)
         self.total += rows.sum(0, dtype=f64)
-        if self.products is None:
-            self.products = rows.T @ rows
-        else:
-            self.products += rows.T @ rows
+        for start in range(0, self.depth, _PANEL):
+            end = start + _PANEL
+            self.products[:end, start:end] += rows[:, :end].T @ rows[:, start:end]
 
     def take(self, centred: bool) -> "Patches | None":
         self._fold()
-        covariance, self.products = self.products, None
-        if covariance is None or not self.count or not sum(map(len, self.checks)):
+        covariance, self.products = self.products, np.zeros((0, 0), f32)
+        if not self.count or not sum(map(len, self.checks)):
             return None
         mean = (self.total / self.count * centred).astype(f32)
         covariance /= self.count
-        covariance -= np.outer(mean, mean)
+        for start in range(0, self.depth, _PANEL):
+            covariance[start : start + _PANEL] -= np.outer(mean[start : start + _PANEL], mean)
         return Patches(covariance, self.count, np.concatenate(self.checks) - mean)
 
 
@@ -132,23 +132,6 @@ class Patches:
     covariance: Array
     count: int
     checks: Array
-
-
-def watch(
-    graph: Graph,
-    counters: Sequence[MomentCounter | PatchCounter],
-    samples: Subset,
-    at_once: int | None,
-    progress: Progress,
-    doing: str,
-) -> None:
-    """Shows each counter its tensor, for every sample."""
-    probe = Probe(graph, list(dict.fromkeys(counter.node for counter in counters)), at_once)
-    for sample in progress(samples, doing) if counters else ():
-        for seen in probe(sample):
-            for counter in counters:
-                if counter.node is seen.node:
-                    counter.add(seen)
 
 
 def in_batches(layers: Sequence[Layer], budget: int) -> Iterator[list[Layer]]:

@@ -26,7 +26,7 @@ path { fill: var(--bar); } line { stroke: var(--clip); stroke-width: 1.5; }
 _LEGEND = {
     "Own error": "Signal over noise in the layer's own output. Higher is better.",
     "Sensitivity": "The model's fidelity with this layer alone quantized. The lowest five are red.",
-    "Input": "Counts on a log scale, before smoothing. Red lines are the clip points.",
+    "Input": "Counts on a log scale. Red lines are the clip points (of the typical channel, if smoothed).",
 }
 _WIDTH, _HEIGHT = 256, 36
 
@@ -103,7 +103,8 @@ def _histogram(seen: dict[str, Any]) -> str:
     lines = "".join(f'<line x1="{x:.1f}" x2="{x:.1f}" y2="{_HEIGHT}"/>' for x in places)
     notes = [f"{low:.3g} to {high:.3g}"]
     notes += ["a scale for each row"] * (seen["scales"] == "rows") + ["smoothed"] * seen["smoothed"]
-    notes += [f"{100 * seen['clipped_share']:.2g}% clipped"] * (seen["clipped_share"] > 0)
+    if seen["clipped_share"]:
+        notes.append(f"{100 * seen['clipped_share']:.2g}% clipped")
     return (
         f'<svg role="img" aria-label="histogram" width="{_WIDTH + 2}" height="{_HEIGHT}" '
         f'viewBox="-1 0 {_WIDTH + 2} {_HEIGHT}"><path d="{bars}"/>{lines}</svg>'

@@ -28,9 +28,10 @@ from quaver.quantization.samples import Subset, share_to_hold_out, single_sample
 from quaver.quantization.statistics import (
     QuantizationWarning,
     Statistics,
-    collect_statistics,
+    collect,
     model_key,
 )
+from quaver.quantization.subject import Subject
 
 
 def quantize(
@@ -79,8 +80,8 @@ def run(
         feeds = itertools.islice(spooled, len(checks), None)
     if config.has_budget and not checks:
         raise InputError("a budget needs samples to check on, apart from those that calibrate")
-    statistics = _statistics(graph, feeds, config, bool(reports), progress)
-    quantizer = Quantizer(graph, statistics, config, progress)
+    subject = Subject(graph, config)
+    quantizer = Quantizer(subject, _statistics(subject, feeds, bool(reports), progress), progress)
 
     def realize(layers: Sequence[Layer]) -> Graph:
         return to_integer(quantizer.simulated(quantizer.plan(layers)))
@@ -121,22 +122,22 @@ def check_request(graph: Graph, config: Config, reports: Sequence[Path]) -> None
 
 
 def _statistics(
-    graph: Graph,
+    subject: Subject,
     feeds: Iterable[Feed] | Statistics | None,
-    config: Config,
     for_report: bool,
     progress: Progress,
 ) -> Statistics | None:
+    config = subject.config
     if config.needs_no_data and not (config.has_budget or (for_report and feeds)):
         return None
     if isinstance(feeds, Statistics):
-        if feeds.model != model_key(graph):
+        if feeds.model != model_key(subject.original):
             raise QuaverError("the statistics were collected on another model")
         statistics = feeds
     else:
-        histograms = for_report or config.calibrator != "minmax"
+        histograms = for_report or config.needs_histograms
         given = () if feeds is None else progress(feeds, "Calibrating")
-        statistics = collect_statistics(graph, given, config, histograms=histograms)
+        statistics = collect(subject, given, histograms)
     if not statistics.count:
         raise InputError(
             "there are no samples to calibrate on; only calibrator='global' needs none"

@@ -23,8 +23,8 @@ def quietly(items: Iterable[Item], doing: str) -> Iterable[Item]:
     return items
 
 
-def runner(graph: Graph) -> Callable[[Feed], dict[str, Array]]:
-    return compile(graph, cache=False).run
+def runner(graph: Graph, threads: int | None = None) -> Callable[[Feed], dict[str, Array]]:
+    return compile(graph, threads=threads, cache=False).run
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,15 @@ class Seen:
 class Probe:
     """With `at_once`, holds only that many of the tensors at a time, and runs more often."""
 
-    def __init__(self, graph: Graph, tensors: Sequence[Node], at_once: int | None = None) -> None:
+    def __init__(
+        self, graph: Graph, tensors: Sequence[Node], at_once: int | None, threads: int | None
+    ) -> None:
         self._types = {name: node.type for name, node in graph.inputs.items()}
         self._padding = Padding(graph)
         step = at_once or len(tensors) or 1
         chunks = [tensors[start : start + step] for start in range(0, len(tensors), step)]
         self._passes = [
-            (chunk, runner(graph.with_outputs({str(i): x for i, x in enumerate(chunk)})))
+            (chunk, runner(graph.with_outputs({str(i): x for i, x in enumerate(chunk)}), threads))
             for chunk in chunks
         ]
 

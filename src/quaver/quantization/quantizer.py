@@ -1,5 +1,6 @@
 """Calibrates a plan. What it measures and rounds is kept, so that trying another mix is cheap."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,24 +10,21 @@ import numpy as np
 from quaver.errors import QuaverError
 from quaver.ir import Array, Graph, Node
 from quaver.ir.types import f32
+from quaver.ops import Clip
 from quaver.quantization import feedback, simulate
 from quaver.quantization.activations import Encoding, static_encoding, wide_limit
-from quaver.quantization.annotate import Plan, Point, annotate, fastest_plan
+from quaver.quantization.annotate import Plan, Point, annotate
 from quaver.quantization.calibrators import clip_points
-from quaver.quantization.config import Config
-from quaver.quantization.layers import Layer, choose_layers
+from quaver.quantization.layers import Layer
 from quaver.quantization.observe import (
     MomentCounter,
     Moments,
     PatchCounter,
     in_batches,
-    watch,
 )
-from quaver.quantization.prepare import prepare
 from quaver.quantization.probe import Progress, quietly
 from quaver.quantization.rounding import Rounded, input_energy, round_layer, weight_format
-from quaver.quantization.samples import has_channels
-from quaver.quantization.smoothing import Reader, Smoothing, choose_smoothing
+from quaver.quantization.smoothing import Reader, Smoothing, Tensor
 from quaver.quantization.statistics import (
     QuantizationWarning,
     Range,
@@ -34,6 +32,8 @@ from quaver.quantization.statistics import (
     tensor_keys,
     tensor_name,
 )
+from quaver.quantization.subject import Subject
+from quaver.quantization.tails import Tail
 
 _COVARIANCE_BYTES = 400 << 20
 _HEAVY_CLIPPING = 0.01  # of a tensor's values
@@ -41,18 +41,11 @@ _HEAVY_CLIPPING = 0.01  # of a tensor's values
 
 class Quantizer:
     def __init__(
-        self,
-        graph: Graph,
-        statistics: Statistics | None,
-        config: Config,
-        progress: Progress = quietly,
+        self, subject: Subject, statistics: Statistics | None, progress: Progress = quietly
     ) -> None:
-        self.graph = prepare(graph, config)
-        self.statistics, self.config, self.progress = statistics, config, progress
-        self.layers = choose_layers(self.graph, config)
+        self.subject, self.statistics, self.progress = subject, statistics, progress
+        self.graph, self.config, self.layers = subject.graph, subject.config, subject.layers
         self._keys = tensor_keys(self.graph)
-        # Smoothing is chosen once, for the fastest mix, and serves the others too.
-        self._fastest = fastest_plan(self.graph, config)
         self._smoothings: dict[Point, Smoothing | None] = {}
         self._extremes: dict[Node, tuple[Array, Array]] = {}
         self._rounded: dict[tuple[object, ...], Rounded] = {}
@@ -85,15 +78,17 @@ class Quantizer:
 
     def _watch(self, counters: Sequence[MomentCounter | PatchCounter], doing: str) -> None:
         assert self.statistics is not None
-        at_once = self.config.tensors_per_pass
-        watch(self.graph, counters, self.statistics.samples, at_once, self.progress, doing)
+        for sample in self.progress(self.statistics.samples, doing) if counters else ():
+            for seen in self.subject.probe(sample):
+                for counter in counters:
+                    if counter.node is seen.node:
+                        counter.add(seen)
 
     def _observe(self) -> dict[Node, Moments]:
         if self.statistics is None or self.config.needs_no_data:
             return {}
-        plan, count = self._fastest, len(self.statistics.samples)
-        tensors = [point.tensor for point in plan.points] + [x.inputs[i] for x, i in plan.reads]
-        counters = [MomentCounter(x, count) for x in dict.fromkeys(tensors) if has_channels(x)]
+        plan, count = self.subject.plan, len(self.statistics.samples)
+        counters = [MomentCounter(tensor, count) for tensor in self.subject.observed]
         # The first covariances ride along, which often saves a pass.
         for layer in next(self._feedback_batches(plan, list(plan.layers.values())), []):
             self._patches[layer.node] = PatchCounter(layer, count)
@@ -110,14 +105,14 @@ class Quantizer:
         config, seen = self.config, self.range_of(tensor)
         if config.needs_no_data:
             return np.array([-config.global_scale], f32), np.array([config.global_scale], f32)
-        if seen is None or (config.calibrator != "minmax" and seen.histogram is None):
+        if seen is None or (config.needs_histograms and seen.histogram is None):
             raise QuaverError(
                 f"the statistics have no {'histogram' if seen else 'range'} for "
                 f"{tensor_name(tensor)!r}; collect them again with these options"
             )
         if tensor not in self._extremes:
-            low, high = np.minimum(seen.low, 0), np.maximum(seen.high, 0)
-            if config.calibrator != "minmax" and seen.histogram and len(seen.histogram.bins):
+            low, high = np.minimum(seen.lows[0], 0), np.maximum(seen.highs[0], 0)
+            if config.needs_histograms and seen.histogram and len(seen.histogram.bins):
                 least, most = clip_points(seen.histogram, config)
                 low, high = np.maximum(low, least), np.minimum(high, most)
                 if (share := seen.histogram.share_outside(least, most)) >= _HEAVY_CLIPPING:
@@ -146,7 +141,7 @@ class Quantizer:
         return self._smoothings[point]
 
     def _choose_smoothing(self, point: Point) -> Smoothing | None:
-        plan, config, moments = self._fastest, self.config, self.moments.get(point.tensor)
+        plan, config, moments = self.subject.plan, self.config, self.moments.get(point.tensor)
         if not config.smoothing or moments is None or config.needs_no_data:
             return None
         tensors = {point.tensor} | {x for x, source in plan.stored.items() if source == point}
@@ -156,14 +151,20 @@ class Quantizer:
         if not all(x.has_filters and not self._shares_weights(x) for x in layers):
             return None
         energy = input_energy(moments, config)
-        return choose_smoothing(
-            moments,
-            [Reader(layer.filters, weight_format(layer, config), energy) for layer in layers],
-            None if point.per_row else self.extremes(point.tensor),
-            2**config.input_width - 1,
-            skips=len(users) - len(layers) if point.tensor in plan.stored or not layers else 0,
-            may_shift=point.per_row,
-        )
+        readers = [Reader(x.filters, weight_format(x, config), energy) for x in layers]
+        skips = len(users) - len(layers) if point.tensor in plan.stored or not layers else 0
+        tensor = Tensor(moments, readers, skips, 2**config.input_width - 1)
+        if point.per_row:
+            return tensor.for_rows()
+        extremes, seen = self.extremes(point.tensor), self.range_of(point.tensor)
+        if config.calibrator != "auto" or seen is None or self.statistics is None:
+            return tensor.for_extremes(*extremes)
+        op = point.tensor.op
+        least, most = (op.low, op.high) if isinstance(op, Clip) else (None, None)
+        positions = self.statistics.count * math.prod(moments.shape[:-1])
+        below = Tail.fit(-seen.lows, tensor.weight, positions, least and min(least, 0))
+        above = Tail.fit(seen.highs, tensor.weight, positions, most and max(most, 0))
+        return tensor.for_tails((below, above), config.input_type != "uint8")
 
     # Weights
 

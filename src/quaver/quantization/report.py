@@ -101,17 +101,20 @@ def _input(quantizer: Quantizer, plan: Plan, layer: Layer) -> dict[str, Any] | N
     if not histogram or not len(histogram.bins):
         return None
     lower, upper, counts = histogram.ordered()
-    clip = None
+    clip, is_smoothed = None, bool(point and quantizer.smoothing(point))
     if point and not point.per_row:
         low, high = quantizer.extremes(point.tensor)
-        clip = [float(low.min()), float(high.max())]
+        if (smoothing := quantizer.smoothing(point)) and smoothing.span:
+            # Each channel has its own clip points; these are the typical one's.
+            low, high = (np.median(end / smoothing.factor) for end in smoothing.span)
+        clip = [float(np.min(low)), float(np.max(high))]
     span = min(lower[0], *(clip or [0])), max(upper[-1], *(clip or [0]), 1e-30)
     bars, _ = np.histogram((lower + upper) / 2, _BARS, span, weights=counts)
     return {
         "scales": None if point is None else "rows" if point.per_row else "static",
-        "smoothed": bool(point and quantizer.smoothing(point)),
+        "smoothed": is_smoothed,
         "range": [float(span[0]), float(span[1])],
         "counts": [int(count) for count in bars],
         "clip": clip,
-        "clipped_share": histogram.share_outside(*clip) if clip else 0.0,
+        "clipped_share": histogram.share_outside(*clip) if clip and not is_smoothed else None,
     }

@@ -13,9 +13,10 @@ import numpy as np
 from quaver.ir import Array
 from quaver.ir.types import f32
 from quaver.quantization.observe import Moments
+from quaver.quantization.tails import Tail, best_range
 from quaver.quantization.weights import WeightFormat, rough_steps
 
-_PEAK_STRENGTHS = (0.3, 0.5, 0.7, 0.85)
+_PEAK_STRENGTHS = (0.3, 0.5, 0.7, 1.0)
 _SPREAD_STRENGTHS = (0.3, 0.5, 0.7)
 _TRIED_FILTERS = 48
 _FLOOR = 0.1  # of the typical channel: one that was dead in the samples may wake later
@@ -27,6 +28,7 @@ class Smoothing:
 
     factor: Array
     shift: Array | None = None
+    span: tuple[float, float] | None = None  # the static range, if it was chosen with the factor
 
 
 class Reader:
@@ -50,51 +52,67 @@ class Reader:
         return float(np.square(steps, dtype=float).sum(1) @ energy / 12 / self.share / self.signal)
 
 
-def choose_smoothing(
-    moments: Moments,
-    readers: Sequence[Reader],
-    extremes: tuple[Array, Array] | None,
-    steps: int,
-    *,
-    skips: int = 0,
-    may_shift: bool = False,
-) -> Smoothing | None:
-    """`extremes` are those of a static range, and `skips` counts the readers without weights."""
-    gain = np.full(len(moments.mean), skips / (float(moments.variance.sum()) + 1e-30))
-    gain = gain + sum(reader.gain for reader in readers)
-    # Zero is exact, so a channel that a ReLU mostly silences is seldom rounded.
-    exposed = gain * ((moments.rows != 0).mean(0) + 0.01)
+class Tensor:
+    """A tensor that is about to be quantized. `skips` counts its readers without weights."""
 
-    def error(smoothing: Smoothing) -> float:
-        factor, shift = smoothing.factor, smoothing.shift
-        if extremes is None:
+    def __init__(self, moments: Moments, readers: Sequence[Reader], skips: int, steps: int) -> None:
+        self.moments, self.readers = moments, readers
+        gain = np.full(len(moments.mean), skips / (float(moments.variance.sum()) + 1e-30))
+        self.gain = gain + sum(reader.gain for reader in readers)
+        self.weight = np.sqrt(self.gain / (self.gain.max() + 1e-300)).clip(1e-8)
+        self.noise = self.gain / (12 * steps**2)  # for a range of width 1
+        # Zero is exact, so a channel that a ReLU mostly silences is seldom rounded.
+        self.exposed_noise = self.noise * ((moments.rows != 0).mean(0) + 0.01)
+
+    def for_rows(self) -> Smoothing | None:
+        moments = self.moments
+
+        def error(smoothing: Smoothing) -> float:
+            factor, shift = smoothing.factor, smoothing.shift
             rows = (moments.rows if shift is None else moments.rows - shift) * factor
-            spans = rows.max(1, initial=0) - rows.min(1, initial=0)
-        else:
-            spans = (extremes[1] * factor).max(initial=0) - (extremes[0] * factor).min(initial=0)
-        noise = np.mean(np.square(spans / steps, dtype=float)) / 12
-        rounding = noise * ((exposed if shift is None else gain) / factor**2).sum()
-        return float(rounding) + sum(reader.weight_error(factor) for reader in readers)
+            widths = rows.max(1, initial=0) - rows.min(1, initial=0)
+            noise = (self.exposed_noise if shift is None else self.noise) / factor**2
+            rounding = float(np.square(widths, dtype=float).mean() * noise.sum())
+            return rounding + self._weight_error(factor)
 
-    plain = Smoothing(np.ones(len(gain), f32))
-    low, high = extremes or (moments.low, moments.high)
-    candidates = [Smoothing(factor) for factor in _factors(moments, low, high, gain)]
-    best = min([plain, *candidates], key=error)
-    if may_shift:
-        shift = moments.mean
-        shifted = [Smoothing(x, shift) for x in _factors(moments, low - shift, high - shift, gain)]
-        best = min([best, *shifted], key=error)
-    return None if best is plain else best
+        candidates = [Smoothing(np.ones_like(moments.mean))]
+        for shift, centre in ((None, np.zeros(())), (moments.mean, moments.mean)):
+            peak = np.maximum(centre - moments.low, moments.high - centre)
+            candidates += [Smoothing(factor, shift) for factor in self._factors(peak)]
+        best = min(candidates, key=error)
+        return None if best is candidates[0] else best
 
+    def for_extremes(self, low: Array, high: Array) -> Smoothing | None:
+        def error(factor: Array) -> float:
+            width = float((high * factor).max() - (low * factor).min())
+            return self._rounding(factor) * width**2 + self._weight_error(factor)
 
-def _factors(moments: Moments, low: Array, high: Array, gain: Array) -> Iterator[Array]:
-    weight = np.sqrt(gain / (gain.max() + 1e-300)).clip(1e-8)
-    sizes = np.maximum(-low, high), np.sqrt(moments.variance)
-    for size, strengths in zip(sizes, (_PEAK_STRENGTHS, _SPREAD_STRENGTHS)):
-        # What a channel contributes does not depend on the units that the model gave it.
-        effect = size * weight
-        live = effect[effect > 1e-6 * effect.max()]
-        effect = np.maximum(effect, _FLOOR * np.median(live) if len(live) else 1)
-        for strength in strengths:
-            factor = weight / effect**strength
-            yield (factor / np.median(factor)).clip(1e-8, 1e8).astype(f32)
+        plain = np.ones_like(self.moments.mean)
+        best = min([plain, *self._factors(np.maximum(-low, high))], key=error)
+        return None if best is plain else Smoothing(best)
+
+    def for_tails(self, tails: tuple[Tail, Tail], symmetric: bool) -> Smoothing:
+        reach, found = np.maximum(*(tail.reach for tail in tails)), []
+        for factor in (np.ones_like(self.moments.mean), *self._factors(reach)):
+            error, low, high = best_range(
+                tails, factor, self.gain, self._rounding(factor), symmetric
+            )
+            found.append((error + self._weight_error(factor), Smoothing(factor, None, (low, high))))
+        return min(found, key=lambda pair: pair[0])[1]
+
+    def _rounding(self, factor: Array) -> float:
+        return float((self.exposed_noise / factor**2).sum())
+
+    def _weight_error(self, factor: Array) -> float:
+        return sum(reader.weight_error(factor) for reader in self.readers)
+
+    def _factors(self, peak: Array) -> Iterator[Array]:
+        spread = np.sqrt(self.moments.variance)
+        for size, strengths in ((peak, _PEAK_STRENGTHS), (spread, _SPREAD_STRENGTHS)):
+            # What a channel contributes does not depend on the units that the model gave it.
+            effect = size * self.weight
+            live = effect[effect > 1e-6 * effect.max()]
+            effect = np.maximum(effect, _FLOOR * np.median(live) if len(live) else 1)
+            for strength in strengths:
+                factor = self.weight / effect**strength
+                yield (factor / np.median(factor)).clip(1e-8, 1e8).astype(f32)

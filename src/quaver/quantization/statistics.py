@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,14 +16,11 @@ from quaver.errors import InputError, QuaverError
 from quaver.files import replacing
 from quaver.ir import Array, Feed, Graph, Input, Node
 from quaver.ops import Rearrangement
-from quaver.quantization.annotate import fastest_plan
 from quaver.quantization.config import Config
-from quaver.quantization.fields import Field
 from quaver.quantization.histogram import Histogram
-from quaver.quantization.layers import choose_layers
-from quaver.quantization.prepare import prepare
-from quaver.quantization.probe import Probe
 from quaver.quantization.samples import Subset, single_samples
+from quaver.quantization.subject import Subject
+from quaver.quantization.tails import KEPT_PEAKS
 
 FORMAT_VERSION = 1
 _KEY = "quaver-statistics"
@@ -35,15 +32,17 @@ class QuantizationWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Range:
-    """The extremes of a tensor's finite values, for each channel if their number is fixed."""
+    """The finite extremes of each channel, in the few samples where they are most extreme."""
 
-    low: Array
-    high: Array
+    lows: Array  # [samples, channels], lowest first
+    highs: Array  # highest first
     histogram: Histogram | None
 
     def __add__(self, other: "Range") -> "Range":
         histogram = self.histogram and other.histogram and self.histogram + other.histogram
-        return Range(np.minimum(self.low, other.low), np.maximum(self.high, other.high), histogram)
+        lows = np.sort(np.concatenate([self.lows, other.lows]), axis=0)
+        highs = np.sort(np.concatenate([self.highs, other.highs]), axis=0)[::-1]
+        return Range(lows[:KEPT_PEAKS], highs[:KEPT_PEAKS].copy(), histogram)
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Statistics:
             for name, array in sample.items()
         }
         for key, seen in self.ranges.items():
-            parts = {"low": seen.low, "high": seen.high}
+            parts = {"lows": seen.lows, "highs": seen.highs}
             parts |= vars(seen.histogram) if seen.histogram else {}
             arrays |= {f"range/{key}/{name}": array for name, array in parts.items()}
         header = {"version": FORMAT_VERSION, "model": self.model, "count": self.count}
@@ -100,7 +99,9 @@ class Statistics:
                     found[kind].setdefault(key, {})[name] = file.get_tensor(entry)
             ranges = {
                 key: Range(
-                    x["low"], x["high"], Histogram(x["bins"], x["counts"]) if "bins" in x else None
+                    x["lows"],
+                    x["highs"],
+                    Histogram(x["bins"], x["counts"]) if "bins" in x else None,
                 )
                 for key, x in found["range"].items()
             }
@@ -131,13 +132,20 @@ def model_key(graph: Graph) -> str:
 
 
 def collect_statistics(
-    graph: Graph, feeds: Iterable[Feed], config: Config | None = None, *, histograms: bool = True
+    graph: Graph,
+    feeds: Iterable[Feed],
+    config: Config | None = None,
+    *,
+    histograms: bool = True,
+    threads: int | None = None,
 ) -> Statistics:
-    """One pass over the feeds. Without `histograms`, the result serves min/max calibration only."""
-    config = config or Config()
-    prepared = prepare(graph, config)
-    keys = tensor_keys(prepared)
-    probe = Probe(prepared, _static_tensors(prepared, config), config.tensors_per_pass)
+    """One pass over the feeds. Percentile, KL and MSE calibration need the `histograms`."""
+    return collect(Subject(graph, config or Config(), threads), feeds, histograms)
+
+
+def collect(subject: Subject, feeds: Iterable[Feed], histograms: bool) -> Statistics:
+    graph, keys = subject.original, tensor_keys(subject.graph)
+    probe, static = subject.static_probe(), set(subject.static)
     ranges: dict[Node, Range] = {}
     # A sample that is one short row says little, and costs little.
     is_row = all(x.rank == 2 and x.dtype.kind == "f" for x in graph.inputs.values())
@@ -153,11 +161,13 @@ def collect_statistics(
                 spoilt.setdefault(node, count)
             if finite.any():
                 usable.add(node)
-        for seen in probe(sample):
+        for seen in (seen for seen in probe(sample) if seen.node in static):
             node, (extremes, is_finite) = seen.node, _range_of(seen.rows)
-            found = Range(*extremes, Histogram.of(seen.rows) if histograms else None)
+            found = Range(
+                *(x[None] for x in extremes), Histogram.of(seen.rows) if histograms else None
+            )
             ranges[node] = ranges[node] + found if node in ranges else found
-            if np.isfinite(found.high).any():
+            if np.isfinite(found.highs).any():
                 usable.add(node)
             if not is_finite:
                 spoilt.setdefault(node, count)
@@ -170,19 +180,6 @@ def tensor_name(node: Node) -> str:
     while isinstance(node.op, Rearrangement):
         (node,) = node.inputs
     return node.op.label if isinstance(node.op, Input) else node.label
-
-
-def _static_tensors(graph: Graph, config: Config) -> Sequence[Node]:
-    """The tensors that have a static scale, at this or any other mix of precisions."""
-    choose_layers(graph, config)  # a misspelt name is refused before the samples are read
-    plan = fastest_plan(graph, config)
-    wanted = {point.tensor for point in plan.points if not point.per_row} | set(plan.stored)
-    wanted |= {node.inputs[at] for (node, at), point in plan.reads.items() if not point.per_row}
-    forks = (
-        x for x, kind in plan.fields.items() if kind != Field.FLOAT and len(graph.users[x]) > 1
-    )
-    wanted.update(forks)
-    return [node for node in graph.nodes if node in wanted]
 
 
 def _range_of(rows: Array) -> tuple[tuple[Array, Array], bool]:
