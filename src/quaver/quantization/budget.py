@@ -14,7 +14,7 @@ import numpy as np
 
 from quaver.errors import QuaverError
 from quaver.evaluate.fidelity import Energies, Fidelity
-from quaver.ir import Feed, Graph
+from quaver.ir import Array, Feed, Graph, dims
 from quaver.quantization.config import PRECISIONS
 from quaver.quantization.layers import KEPT_FLOAT, Layer
 from quaver.quantization.probe import runner
@@ -114,7 +114,7 @@ class Search:
         return trial.met and (least is None or trial.fidelity - trial.margin >= least)
 
     def _guess(
-        self, predicted: np.ndarray, last: int, trial: Trial, low: int, high: int, tries: int
+        self, predicted: Array, last: int, trial: Trial, low: int, high: int, tries: int
     ) -> int:
         least = self.config.min_fidelity
         is_known = math.isfinite(trial.fidelity) and math.isfinite(predicted[last])
@@ -160,7 +160,11 @@ class Search:
             noises |= {layer.precision: effect, "float": 0}
             size = work[layer.node]
             if layer.kind == "embedding":
-                size = _TABLE_COST * int(str(layer.node.inputs[0].type.size)) / _RATES["float"]
+                size = (
+                    _TABLE_COST
+                    * dims.evaluate(layer.node.inputs[0].type.size, {})
+                    / _RATES["float"]
+                )
             steps += _ladder(layer, noises, size + 1)
         return sorted(steps, key=lambda step: -step.noise / step.cost)
 

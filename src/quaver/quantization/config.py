@@ -64,7 +64,7 @@ class Config:
     group: int = 8
     # Corrections
     smoothing: bool = True
-    error_feedback: bool | None = None
+    error_feedback: bool = True
     bias_correction: bool = True
     safeguard: float | None = 15.0
     # What is quantized
@@ -100,8 +100,7 @@ class Config:
             _choice(name, getattr(self, name), allowed)
         for item in fields(self):
             value = getattr(self, item.name)
-            is_switch = item.type is bool or (item.type == bool | None and value is not None)
-            if is_switch and not isinstance(value, bool):
+            if item.type is bool and not isinstance(value, bool):
                 raise ConfigError(f"{item.name} must be True or False, not {value!r}")
         self._freeze()
         self._check_numbers()
@@ -113,8 +112,8 @@ class Config:
             raise ConfigError("per-row scales use all 8 bits of uint8; set activations='static'")
         if self.simulate and self.partition != "disabled":
             raise ConfigError("a simulated graph has no integer part to split conversions from")
-        if self.needs_no_data and (self.error_feedback or self.activations == "rows"):
-            raise ConfigError("the global calibrator has static scales and no error feedback")
+        if self.needs_no_data and self.activations == "rows":
+            raise ConfigError("the global calibrator gives static scales, not per-row ones")
 
     def _freeze(self) -> None:
         lists = {"skip_convolutions": int, "skip_dense": int, "include": str, "exclude": str}

@@ -72,14 +72,8 @@ def _is_matrix(node: Node) -> bool:
     return node.value is not None and node.rank == 2
 
 
-def subgraphs(node: Node) -> list[Graph]:
-    values = node.op.attributes().values()
-    flat = (x for value in values for x in (value if isinstance(value, tuple) else (value,)))
-    return [x for x in flat if isinstance(x, Graph)]
-
-
 def _holds_products(node: Node) -> bool:
-    inner = (x for graph in subgraphs(node) for x in graph.nodes)
+    inner = (x for graph in node.op.graphs.values() for x in graph.nodes)
     return any(isinstance(x.op, Conv | MatMul | Attention) or _holds_products(x) for x in inner)
 
 

@@ -26,7 +26,7 @@ path { fill: var(--bar); } line { stroke: var(--clip); stroke-width: 1.5; }
 _LEGEND = {
     "Own error": "Signal over noise in the layer's own output. Higher is better.",
     "Sensitivity": "The model's fidelity with this layer alone quantized. The lowest five are red.",
-    "Input": "Counts on a log scale. Red lines are the clip points (of the typical channel, if smoothed).",
+    "Input": "Log counts. Red lines: the clip points (if smoothed, a typical channel's).",
 }
 _WIDTH, _HEIGHT = 256, 36
 

@@ -13,7 +13,7 @@ from quaver.errors import InputError, QuaverError
 from quaver.ir import Feed, Graph
 from quaver.ops import Dequantize, DequantizeRows
 from quaver.ops.products import is_narrow, multiply_adds
-from quaver.passes.integer import to_integer
+from quaver.passes.integer import float_reasons, to_integer
 from quaver.quantization.annotate import Plan
 from quaver.quantization.budget import Search, Trial
 from quaver.quantization.config import Config, ConfigError
@@ -72,7 +72,7 @@ def run(
 ) -> Outcome:
     check_request(graph, config, reports)
     deadline = time.monotonic() + config.time_limit
-    if checks is not None:
+    if checks is not None and (config.has_budget or reports):
         checks = Subset(sys.maxsize, single_samples(graph, checks))
     elif config.has_budget and feeds is not None and not isinstance(feeds, Statistics):
         spooled = Subset(sys.maxsize, single_samples(graph, feeds))
@@ -147,10 +147,15 @@ def _statistics(
 
 def _finished(quantizer: Quantizer, plan: Plan) -> Graph:
     config, layers = quantizer.config, plan.layers.values()
+    graph = quantizer.simulated(plan)
+    if not config.simulate:
+        graph = to_integer(graph)
+        unrealized = {x.label: why for x, why in float_reasons(graph).items() if x.sources}
+        for layer in list(layers):
+            if layer.has_filters and not layer.is_float and layer.name in unrealized:
+                plan.layers[layer.node] = layer.in_float(unrealized[layer.name])
     if all(layer.is_float for layer in layers):
         warnings.warn("no layer was quantized", QuantizationWarning, stacklevel=4)
-    graph = quantizer.simulated(plan)
-    graph = graph if config.simulate else to_integer(graph)
     graph = graph.with_metadata(mix={layer.name: layer.precision for layer in layers})
     if config.partition == "disabled":
         return graph

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 from quaver.evaluate.padding import Padding
 from quaver.ir import Array, Feed, Graph, Node, Sizes
 from quaver.ir.feeds import bind_sizes
+from quaver.ops import After
 from quaver.quantization.samples import real_rows
 from quaver.runtime.engine import compile
 
@@ -47,15 +48,20 @@ class Probe:
         self._padding = Padding(graph)
         step = at_once or len(tensors) or 1
         chunks = [tensors[start : start + step] for start in range(0, len(tensors), step)]
-        self._passes = [
-            (chunk, runner(graph.with_outputs({str(i): x for i, x in enumerate(chunk)}), threads))
-            for chunk in chunks
-        ]
+        # A tensor may mention a size that only the way to the real outputs defines.
+        kept = [x for x in graph.outputs.values() if isinstance(x.op, After)]
+        self._passes = []
+        for chunk in chunks:
+            outputs = {f"kept{i}": x for i, x in enumerate(kept)}
+            outputs |= {str(i): x for i, x in enumerate(chunk)}
+            self._passes.append((chunk, runner(graph.with_outputs(outputs), threads)))
 
     def __call__(self, feed: Feed) -> Iterator[Seen]:
         tokens = self._padding.tokens(feed)
         sizes = bind_sizes(self._types, [feed[name] for name in self._types])
         for chunk, run in self._passes:
-            for node, value in zip(chunk, run(feed).values()):
+            outputs = run(feed)
+            for index, node in enumerate(chunk):
+                value = outputs.pop(str(index))
                 rows = real_rows(node, value, self._padding.mask(node.shape, tokens))
                 yield Seen(node, value, rows, sizes)

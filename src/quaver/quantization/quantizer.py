@@ -10,7 +10,8 @@ import numpy as np
 from quaver.errors import QuaverError
 from quaver.ir import Array, Graph, Node
 from quaver.ir.types import f32
-from quaver.ops import Clip
+from quaver.ops import Clip, Pointwise
+from quaver.passes import match
 from quaver.quantization import feedback, simulate
 from quaver.quantization.activations import Encoding, static_encoding, wide_limit
 from quaver.quantization.annotate import Plan, Point, annotate
@@ -24,7 +25,7 @@ from quaver.quantization.observe import (
 )
 from quaver.quantization.probe import Progress, quietly
 from quaver.quantization.rounding import Rounded, input_energy, round_layer, weight_format
-from quaver.quantization.smoothing import Reader, Smoothing, Tensor
+from quaver.quantization.smoothing import Reader, Smoothing, Tensor, input_gain
 from quaver.quantization.statistics import (
     QuantizationWarning,
     Range,
@@ -150,8 +151,7 @@ class Quantizer:
         # Only weights of a layer's own can undo the smoothing.
         if not all(x.has_filters and not self._shares_weights(x) for x in layers):
             return None
-        energy = input_energy(moments, config)
-        readers = [Reader(x.filters, weight_format(x, config), energy) for x in layers]
+        readers = [self.reader(layer, moments) for layer in layers]
         skips = len(users) - len(layers) if point.tensor in plan.stored or not layers else 0
         tensor = Tensor(moments, readers, skips, 2**config.input_width - 1)
         if point.per_row:
@@ -165,6 +165,31 @@ class Quantizer:
         below = Tail.fit(-seen.lows, tensor.weight, positions, least and min(least, 0))
         above = Tail.fit(seen.highs, tensor.weight, positions, most and max(most, 0))
         return tensor.for_tails((below, above), config.input_type != "uint8")
+
+    def reader(self, layer: Layer, moments: Moments) -> Reader:
+        form, energy = weight_format(layer, self.config), input_energy(moments, self.config)
+        return Reader(layer.filters, form, energy, self._worth(layer))
+
+    def _worth(self, layer: Layer, depth: int = 2) -> Array:
+        """How much each output matters to the next layers. A depthwise convolution may make a
+        channel tiny that the next layer makes large again."""
+        alike = np.ones(layer.filters.shape[:2], f32).reshape(-1)
+        layers, tensor, worth = self.subject.plan.layers, layer.node, alike
+        while len(users := self.graph.users[tensor]) == 1 and isinstance(users[0].op, Pointwise):
+            if users[0].shape != tensor.shape or len(set(users[0].inputs) - {tensor}) > sum(
+                x.value is not None for x in users[0].inputs
+            ):
+                return alike
+            tensor = users[0]
+            if (found := match.with_constant(tensor, "mul")) and match.along_last_axis(found[1]):
+                worth = worth * np.square(found[1].reshape(-1))
+        following = [layers[x] for x in users if x in layers and layers[x].has_filters]
+        if not depth or not users or len(following) < len(users):
+            return alike
+        worth = worth * sum(input_gain(x.filters, self._worth(x, depth - 1)) for x in following)
+        if moments := self.moments.get(tensor):
+            worth = worth * ((moments.rows != 0).mean(0) + 0.02)
+        return np.asarray(worth / worth.mean(), f32) if 0 < worth.mean() < np.inf else alike
 
     # Weights
 
@@ -185,11 +210,9 @@ class Quantizer:
             point = plan.reads.get((layer.node, 0))
             if self.config.needs_no_data or not point or not layer.has_filters:
                 return False
-            wanted = self.config.error_feedback
             groups, _, taps, channels = layer.filters.shape
             fits = groups == 1 and taps * channels <= feedback.DEEPEST
-            wanted = layer.kind == "conv" if wanted is None else wanted
-            return wanted and fits and not self._shares_weights(layer)
+            return self.config.error_feedback and fits and not self._shares_weights(layer)
 
         return in_batches([layer for layer in layers if suits(layer)], _COVARIANCE_BYTES)
 

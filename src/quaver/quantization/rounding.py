@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quaver.errors import ModelError
-from quaver.ir import Array
+from quaver.ir import Array, dims
 from quaver.ir.types import f32, i8
 from quaver.ops import Conv
 from quaver.quantization import feedback
@@ -123,7 +123,10 @@ def _better_of(
 def _coverage(layer: Layer, moments: Moments) -> Array:
     """For each weight of a filter, how often it sees the image and not the padding."""
     op = layer.node.op
-    if not isinstance(op, Conv):
+    margins = (*op.window.before, *op.window.after) if isinstance(op, Conv) else ()
+    if not isinstance(op, Conv) or any(
+        x.name not in moments.sizes for x in dims.symbols_in(margins)
+    ):
         return np.ones((1, 1), f32)
     image = np.ones((1, *moments.shape[1:-1], 1), f32)
     shares = [seen.mean() for seen in op.window.slide(image, 0, moments.sizes)]

@@ -8,8 +8,6 @@ import numpy as np
 from quaver.quantization.annotate import Plan
 from quaver.quantization.layers import Layer
 from quaver.quantization.quantizer import Quantizer
-from quaver.quantization.rounding import input_energy, weight_format
-from quaver.quantization.smoothing import Reader
 
 _TYPICAL = 0.9  # the quantile of rows that is compared: a few huge ones must not hide the rest
 
@@ -35,9 +33,9 @@ def layer_error(quantizer: Quantizer, plan: Plan, layer: Layer) -> LayerError | 
     point, moments = plan.reads.get((layer.node, 0)), quantizer.moments.get(layer.node.inputs[0])
     if not layer.has_filters or point is None or moments is None:
         return None
-    config, rows = quantizer.config, moments.rows
+    rows = moments.rows
     encoding = quantizer.encoding(point, plan)
-    reader = Reader(layer.filters, weight_format(layer, config), input_energy(moments, config))
+    reader = quantizer.reader(layer, moments)
     # A trace of the mean counts as signal, or a constant input would have none.
     signal = (np.square(rows - np.median(rows, 0)) + 1e-3 * np.square(rows)) @ reader.gain
     noise = np.square(encoding.error(rows)) @ reader.gain

@@ -100,6 +100,14 @@ def share_to_hold_out(count: int) -> int:
     return min(max(count // 5, 1), 64) if count > 1 else 0
 
 
+def held_out(feeds: Iterable[Feed], count: int | None = None) -> set[int]:
+    """The positions of the feeds to check on. Copies of one feed all go to the same side."""
+    digests = [digest(feed) for feed in feeds]
+    distinct = sorted(set(digests))
+    chosen = set(distinct[: share_to_hold_out(len(distinct)) if count is None else count])
+    return {position for position, name in enumerate(digests) if name in chosen}
+
+
 class Subset:
     """The distinct samples whose digests are lowest. They wait on disk, so memory stays flat."""
 

@@ -31,16 +31,24 @@ class Smoothing:
     span: tuple[float, float] | None = None  # the static range, if it was chosen with the factor
 
 
+def input_gain(filters: Array, worth: Array) -> Array:
+    """How much an error in each input channel matters, given the same for the outputs."""
+    weighed = np.einsum("gotc,gotc,go->gc", filters, filters, worth.reshape(filters.shape[:2]))
+    return np.asarray(weighed.reshape(-1))
+
+
 class Reader:
     """How much error a layer gets from each channel of its input, relative to its output."""
 
-    def __init__(self, filters: Array, form: WeightFormat, energy: Array) -> None:
+    def __init__(self, filters: Array, form: WeightFormat, energy: Array, worth: Array) -> None:
+        """`worth` is how much an error in each of the layer's outputs matters."""
         self.form, self.energy = form, energy
         groups, outputs, _, channels = filters.shape
-        gain = np.einsum("gotc,gotc->gc", filters, filters).reshape(-1)
+        gain = input_gain(filters, worth)
         self.signal = float(gain.astype(float) @ energy) + 1e-30
         self.gain = gain / self.signal
-        tried = filters[:, :: -(-groups * outputs // _TRIED_FILTERS)]
+        stride = -(-groups * outputs // _TRIED_FILTERS)
+        tried, self.worth = filters[:, ::stride], worth.reshape(groups, outputs)[:, ::stride]
         self.tried, self.share = np.ascontiguousarray(tried), tried.shape[1] / outputs
         self.by_group = (groups, 1, 1, channels)
 
@@ -49,7 +57,13 @@ class Reader:
         rows = (self.tried / factor.reshape(self.by_group)).reshape(groups * outputs, -1)
         steps = rough_steps(rows.T, self.form).reshape(groups, outputs)
         energy = taps * (self.energy * factor**2).reshape(groups, -1).sum(1)
-        return float(np.square(steps, dtype=float).sum(1) @ energy / 12 / self.share / self.signal)
+        return float(
+            (np.square(steps, dtype=float) * self.worth).sum(1)
+            @ energy
+            / 12
+            / self.share
+            / self.signal
+        )
 
 
 class Tensor:

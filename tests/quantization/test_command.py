@@ -1,0 +1,118 @@
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from small_networks import Net, graph_of, integer_layers, relu
+
+import quaver
+from quaver.cli import main
+from quaver.cli.quantize_options import _FLAGS
+from quaver.ops import If, build
+from quaver.quantization.layers import choose_layers
+
+HOSTILE = '<img src=x onerror="alert(1)">&amp;'
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    net, x = Net(), build.placeholder("x", ["batch", 16])
+    graph = graph_of(x, net.dense(relu(net.dense(x, 32, HOSTILE)), 4, "head"))
+    quaver.save(graph, "float.qvr")
+    samples = net.normal(100, 16)
+    labels = quaver.interpret(graph, {"x": samples})["y"].argmax(1)
+    np.savez("data.npz", x=samples, label=labels)
+    np.savez("reversed.npz", x=samples[::-1], label=labels[::-1])
+
+    def run(*arguments, data="data.npz", output="int8.qvr"):
+        given = ["--data", data] if data else []
+        with pytest.raises(SystemExit) as stop:
+            main(["quantize", "float.qvr", *given, "-o", output, *arguments])
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_the_summary_and_the_report(run, tmp_path, engine):
+    options = "--exclude head --activations static --report r.html --report r.json"
+    code, text = run(*options.split())
+    assert code == 0, text
+    for expected in ("size", "ms; float", "on 20 held-out", "1 int8, 1 float", "head: excluded"):
+        assert expected in text
+    first, second = json.loads((tmp_path / "r.json").read_text())["layers"]
+    assert (first["name"], first["precision"]) == (HOSTILE, "int8")
+    assert 25 < first["error_db"] < 50 and 25 < first["sensitivity_db"] < 50
+    assert first["milliseconds"] > 0
+    assert sum(first["input"]["counts"]) == 80 * 16
+    assert first["input"]["clip"][0] < -2 and first["input"]["clip"][1] > 2
+    assert (second["precision"], second["reason"]) == ("float", "excluded by name")
+    tags, texts, parser = set(), [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
+    parser.feed((tmp_path / "r.html").read_text())
+    assert HOSTILE in texts
+    assert "svg" in tags and not tags & {"img", "script", "link"}
+
+
+def test_a_saved_mix_and_saved_statistics_replay_to_the_same_file(run, tmp_path):
+    options = "--min-fidelity 38 --save-mix mix.json --save-statistics stats"
+    code, text = run(*options.split())
+    assert code == 0 and "met with" in text, text
+    assert set(json.loads((tmp_path / "mix.json").read_text())["layers"].values()) != {"int8"}
+    assert run("--mix", "mix.json", data="reversed.npz", output="a.qvr")[0] == 0
+    assert run("--mix", "mix.json", "--statistics", "stats", data=None, output="b.qvr")[0] == 0
+    assert len({(tmp_path / f"{name}.qvr").read_bytes() for name in ("int8", "a", "b")}) == 1
+
+
+def test_max_drop_uses_the_labels(run):
+    rough = "--activations", "static", "--input-bits", "2"
+    code, text = run("--max-drop", "5", "--label-column", "label", *rough)
+    assert code == 0 and "a drop of" in text and "2 int8" not in text, text
+
+
+def test_a_missed_budget_exits_with_3(run, tmp_path):
+    code, text = run("--min-fidelity", "120")
+    assert code == 3 and "no mix" in text
+    assert not (tmp_path / "int8.qvr").exists()
+
+
+def test_relay_options_and_parts(run, tmp_path):
+    options = "--relay skip_dense_layer=False --relay partition_conversions=fully_integral"
+    code, text = run(*options.split(), data=None)
+    assert code == 0 and "not measured" in text, text
+    assert len(integer_layers(quaver.load("int8.quantized_main.qvr"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("-o float.qvr", "already an input"),
+        ("-o missing/int8.qvr", "there is no folder"),
+        ("--report r.txt", ".html or a .json"),
+        ("--exclude haed", "did you mean 'head'"),
+        ("--relay nbit_inptu=4", "did you mean 'nbit_input'"),
+        ("--mix data.npz", "not a mix file"),
+        ("--statistics float.qvr", "holds no statistics"),
+    ],
+)
+def test_refusals(run, arguments, complaint):
+    code, text = run(*arguments.split())
+    assert code == 1 and complaint in text
+
+
+def test_every_option_but_the_functions_has_a_flag():
+    assert set(vars(quaver.Config())) - {name for name, *_ in _FLAGS} == {"metric", "rules"}
+
+
+def test_products_inside_control_flow_have_a_reason():
+    x = build.placeholder("x", [2, 8])
+    branch = graph_of(x, Net().dense(x, 8))
+    graph = graph_of(
+        x, If(branch, branch, ((2, 8),))(build.constant(True), x, x, sources=("choice",))
+    )
+    (layer,) = choose_layers(graph, quaver.Config())
+    assert (layer.name, layer.precision, layer.reason) == (
+        "choice",
+        "float",
+        "its products are inside If",
+    )
