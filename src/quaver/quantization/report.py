@@ -106,7 +106,7 @@ def _input(quantizer: Quantizer, plan: Plan, layer: Layer) -> dict[str, Any] | N
         low, high = quantizer.extremes(point.tensor)
         if (smoothing := quantizer.smoothing(point)) and smoothing.span:
             # Each channel has its own clip points; these are the typical one's.
-            low, high = (np.median(end / smoothing.factor) for end in smoothing.span)
+            low, high = (np.asarray(np.median(end / smoothing.factor)) for end in smoothing.span)
         clip = [float(np.min(low)), float(np.max(high))]
     span = min(lower[0], *(clip or [0])), max(upper[-1], *(clip or [0]), 1e-30)
     bars, _ = np.histogram((lower + upper) / 2, _BARS, span, weights=counts)

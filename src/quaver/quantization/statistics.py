@@ -162,10 +162,8 @@ def collect(subject: Subject, feeds: Iterable[Feed], histograms: bool) -> Statis
             if finite.any():
                 usable.add(node)
         for seen in (seen for seen in probe(sample) if seen.node in static):
-            node, (extremes, is_finite) = seen.node, _range_of(seen.rows)
-            found = Range(
-                *(x[None] for x in extremes), Histogram.of(seen.rows) if histograms else None
-            )
+            node, ((low, high), is_finite) = seen.node, _range_of(seen.rows)
+            found = Range(low[None], high[None], Histogram.of(seen.rows) if histograms else None)
             ranges[node] = ranges[node] + found if node in ranges else found
             if np.isfinite(found.highs).any():
                 usable.add(node)
