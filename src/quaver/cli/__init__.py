@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -49,8 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     app = _new_app()
     app.callback(no_args_is_help=True)(_root)
     for name in COMMANDS:
-        if find_spec(f"{__name__}.{name}"):
-            app.command(name)(import_module(f"{__name__}.{name}").command)
+        command = import_module(f"{__name__}.{name}").command
+        app.command(name, short_help=command.__doc__.partition("\n")[0])(command)
     with _one_line_complaints():
         app(arguments, prog_name="quaver")
 

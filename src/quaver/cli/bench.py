@@ -22,10 +22,7 @@ def command(
         bool, typer.Option("--profile", help="Also time each kernel, and give its GMAC/s.")
     ] = False,
     batch: options.BatchSize = None,
-    length: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="Other free sizes: 128, or 224 for pictures."),
-    ] = None,
+    length: options.Length = None,
     repeat: Annotated[int, typer.Option(metavar="N", min=1, help="Calls to time.")] = 20,
     warmup: Annotated[int, typer.Option(metavar="N", min=0, help="Calls before those.")] = 3,
     as_json: options.Json = False,
@@ -59,19 +56,11 @@ def command(
 def _feed(
     graph: "Graph", data: options.DataOptions, batch: int | None, length: int | None
 ) -> "Feed":
-    from quaver.data.synthetic import synthetic_feed
-
-    inputs = {name: node.type for name, node in graph.inputs.items()}
-    if data.path is not None:
-        if length is not None:
-            raise QuaverError("--length sizes made-up inputs; with --data, use --max-length")
-        return next(data.open(graph).batches(batch or 1)).feed
-    feed = synthetic_feed(inputs, batch or 1, length)
-    for flag, size, axes in (("--batch", batch, slice(1)), ("--length", length, slice(1, None))):
-        if size is not None and not any(size in x.shape[axes] for x in feed.values()):
-            taken = ", ".join(map(str, inputs.values()))
-            raise QuaverError(f"{flag} {size} does not apply: the model takes {taken}")
-    return feed
+    if data.path is None:
+        return options.made_up_feed(graph, batch, length)
+    if length is not None:
+        raise QuaverError("--length sizes made-up inputs; with --data, use --max-length")
+    return next(data.open(graph).batches(batch or 1)).feed
 
 
 def _profile(engine: "Engine", feed: "Feed", passes: int) -> list[dict[str, Any]]:

@@ -28,6 +28,9 @@ def command(
         float | None,
         typer.Option(metavar="POINTS", help="Exit with 3 if top-1 is further below float's."),
     ] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Score on this Ray cluster.")
+    ] = None,
     as_json: options.Json = False,
     batch: options.BatchSize = None,
     output_name: options.OutputName = None,
@@ -53,7 +56,21 @@ def command(
     if gates and not scorer.has_labels:
         raise QuaverError(f"a gate needs top-1, but {scorer.why_no_labels}")
     with progress("Scoring", len(samples)) as advance:
-        report = summarize(scorer.tally(samples.batches(batch), advance))
+        if ray is None:
+            report = summarize(scorer.tally(samples.batches(batch), advance))
+        else:
+            from quaver import cluster
+
+            report = cluster.evaluate(
+                graph,
+                samples,
+                reference,
+                address=ray,
+                batch=batch,
+                output=output_name,
+                target=target,
+                advance=advance,
+            )
     failures = _failures(report, expect_top1, max_drop)
     if as_json:
         print_json(report.to_dict() | ({"passed": not failures} if gates else {}))

@@ -14,7 +14,7 @@ from quaver.errors import QuaverError
 
 if TYPE_CHECKING:
     from quaver.data import Dataset
-    from quaver.ir import Graph
+    from quaver.ir import Feed, Graph
     from quaver.runtime.engine import Engine
 
 
@@ -31,6 +31,9 @@ Shapes = Annotated[
 Target = Annotated[str, typer.Option("--target", metavar="NAME", help="What to compile for.")]
 Threads = Annotated[int | None, _option("--threads", "N", "Default: every core.", min=1)]
 BatchSize = Annotated[int | None, _option("--batch", "N", "Samples in one call.", min=1)]
+Length = Annotated[
+    int | None, _option("--length", "N", "Other free sizes: 128, or 224 for pictures.", min=1)
+]
 OutputName = Annotated[
     str | None, _option("--output-name", "NAME", "The output that holds scores or embeddings.")
 ]
@@ -70,6 +73,19 @@ def compile_model(graph: "Graph", target: str, threads: int | None) -> "Engine":
 
     with progress("Compiling"):
         return compile(graph, target, threads)
+
+
+def made_up_feed(graph: "Graph", batch: int | None, length: int | None) -> "Feed":
+    """Inputs of the sizes that --batch and --length ask for, which the model must leave free."""
+    from quaver.data.synthetic import synthetic_feed
+
+    inputs = {name: node.type for name, node in graph.inputs.items()}
+    feed = synthetic_feed(inputs, batch or 1, length)
+    for flag, size, axes in (("--batch", batch, slice(1)), ("--length", length, slice(1, None))):
+        if size is not None and not any(size in x.shape[axes] for x in feed.values()):
+            taken = ", ".join(map(str, inputs.values()))
+            raise QuaverError(f"{flag} {size} does not apply: the model takes {taken}")
+    return feed
 
 
 @dataclass(frozen=True)

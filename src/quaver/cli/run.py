@@ -52,7 +52,7 @@ def command(
     if isinstance(predictions.head, Classifier) and (output is None or as_json):
         _print_labels(predictions, predictions.head, top, as_json)
         return
-    described = [(name, array.dtype.name, list(array.shape)) for name, array in arrays.items()]
+    described = [(name, str(array.dtype), list(array.shape)) for name, array in arrays.items()]
     if as_json:
         print_json([dict(zip(("array", "type", "shape"), row)) for row in described])
     else:

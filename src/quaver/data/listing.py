@@ -106,7 +106,9 @@ def _entries(path: Path, column: str | None) -> list[tuple[int, str, str]]:
         named = (i for i, cell in enumerate(table.rows[0][1]) if cell.lower().endswith(SUFFIXES))
         file = next(named, None)
     if file is None:
-        raise DataError(f"{path} has no column of picture files; {table.columns}. Name it 'file'")
+        raise DataError(
+            f"the model takes pictures, but {path} has no column 'file'; {table.columns}"
+        )
     return [(n, cells[file], "" if label is None else cells[label]) for n, cells in table.rows]
 
 
