@@ -86,10 +86,9 @@ class _Annotator:
             self._visit(node)
 
     def _per_row(self, layer: Layer) -> bool:
-        config = self.config
-        plain = (config.input_type, config.input_width) == ("uint8", 8)
-        allowed = config.activations != "static" and plain and not config.needs_no_data
-        return layer.kind == "dense" and allowed
+        asked = layer.precision == "int8-rows" or self.config.activations == "rows"
+        wanted = layer.kind == "dense" or (asked and layer.is_pointwise)
+        return wanted and self.config.allows_rows
 
     def _annotation(self, node: Node) -> Annotation | None:
         name, layer = operator_name(node), self.plan.layers.get(node)
@@ -119,9 +118,13 @@ class _Annotator:
                 plan.constants.add((node, index))
             elif wanted == Field.INPUT and (per_row or wide):
                 plan.reads[node, index] = Point(operand, per_row, wide)
+                if plan.fields[operand] == Field.ACTIVATION:
+                    plan.fields[operand] = Field.FLOAT  # it is in memory so, and needs its range
             elif wanted == Field.INPUT:
                 plan.reads[node, index] = self._narrow(operand)
-        plan.fields[node] = Field.FLOAT if per_row else annotation.result
+        plan.fields[node] = (
+            Field.FLOAT if per_row and operator_name(node) == "dense" else annotation.result
+        )
         if plan.fields[node] == Field.INPUT:
             if node.inputs[0] in plan.stored and keeps_channels(node):
                 plan.stored[node] = plan.stored[node.inputs[0]]

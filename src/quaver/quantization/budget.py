@@ -23,7 +23,15 @@ from quaver.quantization.safeguard import decibels, layer_error
 from quaver.quantization.sensitivity import sensitivities, work_of
 
 # Time for a multiply-add on AVX2, relative to the default. Fixed, so that a search repeats.
-_RATES = {"int8": 1, "int8-g4": 1.12, "int8-g2": 1.35, "int8-wide": 1.7, "int16": 1.8, "float": 3}
+_RATES = {
+    "int8": 1,
+    "int8-rows": 1.05,
+    "int8-g4": 1.12,
+    "int8-g2": 1.35,
+    "int8-wide": 1.7,
+    "int16": 1.8,
+    "float": 3,
+}
 _TABLE_COST = 0.5  # a float table takes no longer, but its size counts for this much a weight
 _CLOSE_ENOUGH = 0.015  # of the cost: the search ends when it could save no more
 _MOST_MARGIN = 2.0  # dB

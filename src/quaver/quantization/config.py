@@ -17,7 +17,7 @@ from quaver.quantization.fields import Rule
 # Scores a model in points, higher being better, given a function from a feed to its outputs.
 Metric: TypeAlias = Callable[[Callable[[Feed], Feed]], float]
 
-PRECISIONS = ("int8", "int8-g4", "int8-g2", "int8-wide", "int16", "float")  # fastest first
+PRECISIONS = ("int8", "int8-rows", "int8-g4", "int8-g2", "int8-wide", "int16", "float")
 CHOICES: dict[str, tuple[Any, ...]] = {
     "activations": ("auto", "static", "rows"),
     "calibrator": ("auto", "minmax", "percentile", "kl", "mse", "global"),
@@ -186,6 +186,11 @@ class Config:
     @property
     def needs_no_data(self) -> bool:
         return self.calibrator == "global"
+
+    @property
+    def allows_rows(self) -> bool:
+        plain = (self.input_type, self.input_width) == ("uint8", 8)
+        return self.activations != "static" and plain and not self.needs_no_data
 
     @property
     def needs_histograms(self) -> bool:

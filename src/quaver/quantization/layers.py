@@ -49,6 +49,12 @@ class Layer:
         return weights.T[None, :, None, :]
 
     @property
+    def is_pointwise(self) -> bool:
+        """A convolution that is a dense layer on each pixel."""
+        op = self.node.op
+        return isinstance(op, Conv) and op.groups == 1 and op.window.is_identity
+
+    @property
     def is_depthwise(self) -> bool:
         op = self.node.op
         return isinstance(op, Conv) and op.groups > 1 and self.node.inputs[1].shape[-1] == 1

@@ -152,7 +152,8 @@ class Quantizer:
         if not all(x.has_filters and not self._shares_weights(x) for x in layers):
             return None
         readers = [self.reader(layer, moments) for layer in layers]
-        skips = len(users) - len(layers) if point.tensor in plan.stored or not layers else 0
+        is_shared = point.tensor in plan.stored and not point.per_row
+        skips = len(users) - len(layers) if is_shared or not layers else 0
         tensor = Tensor(moments, readers, skips, 2**config.input_width - 1)
         if point.per_row:
             return tensor.for_rows()

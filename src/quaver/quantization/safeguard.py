@@ -9,6 +9,7 @@ from quaver.quantization.annotate import Plan
 from quaver.quantization.layers import Layer
 from quaver.quantization.quantizer import Quantizer
 
+_COARSE = 35.0  # dB; ordinary activations have about 40
 _TYPICAL = 0.9  # the quantile of rows that is compared: a few huge ones must not hide the rest
 
 
@@ -45,11 +46,26 @@ def layer_error(quantizer: Quantizer, plan: Plan, layer: Layer) -> LayerError | 
     return LayerError(inputs, reader.weight_error(factor))
 
 
+def _with_rows(quantizer: Quantizer, layers: list[Layer]) -> list[Layer]:
+    """Where a few pixels are far larger than the rest, a pointwise convolution scales each."""
+    plan, changed = quantizer.plan(layers), []
+    for layer in layers:
+        is_free = layer.is_pointwise and layer.precision == "int8" and not layer.is_pinned
+        error = layer_error(quantizer, plan, layer) if is_free else None
+        if error and error.inputs > error.weights and decibels(error.inputs) < _COARSE:
+            reason = f"with a static scale its input had only {decibels(error.inputs):.0f} dB"
+            layer = replace(layer, precision="int8-rows", reason=reason)
+        changed.append(layer)
+    return changed
+
+
 def safeguarded(quantizer: Quantizer) -> list[Layer]:
     """The layers, with those that 8 bits would ruin moved to 16 bits or to float."""
     config, layers = quantizer.config, quantizer.layers
     if config.safeguard is None:
         return layers
+    if config.allows_rows:
+        layers = _with_rows(quantizer, layers)
     # Whoever asks for fewer bits expects 6 dB less for each.
     least = config.safeguard - 6 * max(8 - min(config.input_width, config.weight_width), 0)
     suspects = {layer.name for layer in layers if not layer.is_float and not layer.is_pinned}
