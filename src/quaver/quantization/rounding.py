@@ -16,7 +16,6 @@ from quaver.quantization.smoothing import Smoothing
 from quaver.quantization.weights import WeightFormat, choose_steps, round_nearest
 
 _GROUPS = {"int8-g4": 4, "int8-g2": 2, "int8-wide": None, "int16": None}
-_FEEDBACK_BOLDNESS = 3.0  # later weights make up for most of what a shrunken group loses
 _SLAB = 1 << 18  # weights rounded at a time: they stay in cache
 
 
@@ -71,7 +70,7 @@ def round_layer(
     fed_back = False
     if patches:
         integers, steps, fed_back = _better_of(
-            (integers, steps), columns, form, importance, patches, factors[:, 0]
+            (integers, steps), columns, form, patches, factors[:, 0]
         )
     bias = np.zeros(groups * outputs, f32)
     shift = smoothing.shift if smoothing and smoothing.shift is not None else np.zeros_like(factor)
@@ -101,7 +100,6 @@ def _better_of(
     nearest: tuple[Array, Array],
     columns: Array,
     form: WeightFormat,
-    importance: Array,
     patches: Patches,
     factor: Array,
 ) -> tuple[Array, Array, bool]:
@@ -113,7 +111,7 @@ def _better_of(
         upper = feedback.factor_in_place(covariance, patches.count)
     except np.linalg.LinAlgError:  # inputs so nearly constant that float32 loses their variance
         return *nearest, False
-    steps = choose_steps(columns, form, importance, _FEEDBACK_BOLDNESS)
+    steps = nearest[1]
     fed = feedback.round_with_feedback(columns / steps, form, upper), steps
     checks = patches.checks * factor
     before, after = (np.square(checks @ (columns - q * s)).sum() for q, s in (nearest, fed))

@@ -47,16 +47,14 @@ def rough_steps(columns: Array, form: WeightFormat) -> Array:
     return np.asarray(steps if form.per_channel else np.full_like(steps, steps.max()))
 
 
-def choose_steps(
-    columns: Array, form: WeightFormat, importance: Array, boldness: float = 1.0
-) -> Array:
-    """Each column's scale. `boldness` says how much cheaper than usual it is to shrink a group."""
+def choose_steps(columns: Array, form: WeightFormat, importance: Array) -> Array:
+    """Each column's scale. `importance` weighs the error of each row."""
     axes = (0,) if form.per_channel else (0, 1)
     steps = np.maximum(columns.max(axes), -columns.min(axes)) / f32.type(form.limit)
     if form.group:
         unit = np.maximum(steps, _SMALLEST_STEP)  # keeps tiny filters' squares from vanishing
         loads = _loads(columns, form.group).reshape(-1, columns.shape[1]) / unit
-        sharers = max(1.0, _SHARERS * form.group) * boldness
+        sharers = max(1.0, _SHARERS * form.group)
         cost = 1 / by_group(1 / importance, form.group).max((1, 3)).clip(1e-9)
         cost = (cost + by_group(importance, form.group).mean((1, 3))) / (2 * sharers)
         cost = np.tile(cost.reshape(-1, cost.shape[-1]), (2, 1))
