@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,12 +17,15 @@ from support import onnx_model
 
 import quaver
 from quaver import cluster
+from quaver.cli import main
 from quaver.cluster import jobs, workers
 from quaver.data import open_data
 from quaver.errors import InputError, QuaverError
 from quaver.evaluate import evaluate
 from quaver.ir import serial
 from quaver.quantization import collect_statistics
+from quaver.runtime import records
+from quaver.runtime.engine import open_device
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +70,12 @@ def task(tmp_path):
     return graph, open_data(tmp_path / "data.npz", graph)
 
 
+def command(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(list(map(str, arguments)))
+    assert stop.value.code == 0
+
+
 def saved(statistics, path):
     statistics.save(path)
     return path.read_bytes()
@@ -80,6 +90,13 @@ def test_statistics_and_the_model_equal_those_of_one_process(address, task, tmp_
     assert saved(spread, tmp_path / "a") == saved(alone, tmp_path / "b")
     models = [quaver.quantize(graph, given, config) for given in (spread, samples)]
     assert serial.digest(models[0]) == serial.digest(models[1])
+
+
+def test_the_quantize_command_writes_the_same_file(address, task, tmp_path):
+    given = ["quantize", tmp_path / "float.onnx", "--data", tmp_path / "data.npz", "-o"]
+    command(*given, tmp_path / "alone.qvr")
+    command(*given, tmp_path / "spread.qvr", "--ray", address)
+    assert (tmp_path / "alone.qvr").read_bytes() == (tmp_path / "spread.qvr").read_bytes()
 
 
 def test_a_killed_worker_loses_nothing(address, task, tmp_path, monkeypatch):
@@ -105,6 +122,21 @@ def test_a_killed_worker_loses_nothing(address, task, tmp_path, monkeypatch):
     report = cluster.evaluate(int8, samples, graph, address=address, advance=steps.append)
     assert mark.exists() and len(steps) > 2 and sum(steps) == 203
     assert report == evaluate(int8, samples, graph)
+
+
+def test_tuning_records_name_the_processor_that_measured_them(address, task, tmp_path, monkeypatch):
+    graph, samples = task
+    quaver.save(quaver.quantize(graph, samples), tmp_path / "int8.qvr")
+    # Only in this process, so a record with this name was not measured by a worker.
+    identify = records.Machine.of
+    monkeypatch.setattr(records.Machine, "of", lambda x: replace(identify(x), processor="driver"))
+    flags = ["--trials", "3", "--seconds", "600", "--threads", "1", "--records", tmp_path / "r"]
+    command("tune", tmp_path / "int8.qvr", "--ray", address, *flags)
+    trials = [x for x in records.read(tmp_path / "r") if x.kind == "trial"]
+    assert len(trials) == 3 and not any(x.error for x in trials)
+    assert {x.machine for x in trials} == {identify(open_device("cpu", 1, use_cache=False))}
+    with pytest.raises(QuaverError, match="largest has 2"):
+        cluster.tune(graph, threads=3, address=address, records=tmp_path / "r")
 
 
 def test_a_workers_refusal_arrives_as_it_was(address, task, monkeypatch):

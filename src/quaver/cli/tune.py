@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,8 +41,12 @@ def command(
     shape: options.Shapes = None,
     target: options.Target = "cpu",
     threads: options.Threads = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Search on this Ray cluster.")
+    ] = None,
 ) -> None:
     """Search for faster kernels on this machine. Run it again to resume."""
+    from quaver import cluster
     from quaver.tune import extract_tasks, tune
 
     graph = options.load_to_run(model, shape)
@@ -49,8 +54,9 @@ def command(
     if list_only:
         _print_tasks(extract_tasks(graph, target, shapes), as_json)
         return
+    search = tune if ray is None else partial(cluster.tune, address=ray)
     with _stages() as report:
-        outcome = tune(
+        outcome = search(
             graph,
             target,
             threads,

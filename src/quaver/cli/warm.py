@@ -21,7 +21,6 @@ def command(
     ] = None,
 ) -> None:
     """Fill the cache ahead of time, as when building a container image."""
-    from quaver.formats import load_integer
     from quaver.runtime import cache
     from quaver.runtime.engine import compile
 
@@ -35,10 +34,10 @@ def command(
     except OSError as error:
         raise QuaverError(f"cannot write to the cache at {folder}: {error.strerror}") from error
     for model in models:
-        # `load` followed by `compile` takes the first road, and InferenceSession the second.
+        # `load` followed by `compile` takes the first road, and commands and sessions the second.
         graphs = [
             options.load_model(model, shape),
-            load_integer(model, options.parse_shapes(shape)),
+            options.load_to_run(model, shape),
         ]
         for target in targets or ["cpu"]:
             with progress("Compiling"):

@@ -1,5 +1,5 @@
-"""Calibration and evaluation spread over a Ray cluster, with the results of a single process."""
+"""Calibration, evaluation and tuning spread over a Ray cluster."""
 
-from quaver.cluster.jobs import collect_statistics, evaluate
+from quaver.cluster.jobs import collect_statistics, evaluate, tune
 
-__all__ = ["collect_statistics", "evaluate"]
+__all__ = ["collect_statistics", "evaluate", "tune"]

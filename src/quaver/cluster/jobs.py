@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sized
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from quaver import quantization
+from quaver import tune as tuning
 from quaver.cluster.workers import Packed, connected, spread
 from quaver.data import Batch, Dataset
+from quaver.errors import QuaverError
 from quaver.evaluate import Report, with_metadata_of
 from quaver.evaluate.report import summarize
 from quaver.evaluate.scoring import Scorer
@@ -14,6 +16,7 @@ from quaver.evaluate.tally import Tally
 from quaver.ir import Feed, Graph
 from quaver.quantization import Config, Statistics
 from quaver.quantization.samples import single_samples
+from quaver.runtime.engine import open_device
 
 Item = TypeVar("Item")
 
@@ -45,7 +48,7 @@ def _calibration(
     graph: Packed, config: Config | None, histograms: bool
 ) -> Callable[[list[Feed]], Statistics]:
     collect = quantization.collect_statistics
-    return partial(collect, graph.unpack(), config=config, histograms=histograms)
+    return partial(collect, graph.unpack(), config=config, histograms=histograms, threads=1)
 
 
 def evaluate(
@@ -60,6 +63,7 @@ def evaluate(
     advance: Callable[[int], None] = lambda steps: None,
 ) -> Report:
     """`quaver.evaluate.evaluate` on a cluster."""
+    _refuse_gpu(target)
     graph = with_metadata_of(graph, against)
     Scorer(graph, samples, against, output=output)  # refuses before the cluster is troubled
     reference = Packed(against) if against else None
@@ -79,6 +83,31 @@ def _scoring(
     reference = against.unpack() if against else None
     scorer = Scorer(graph.unpack(), samples, reference, output=output, target=target, threads=1)
     return lambda batches: (scorer.tally(batches), sum(len(x.indices) for x in batches))
+
+
+def tune(
+    graph: Graph,
+    target: str = "cpu",
+    threads: int | None = None,
+    *,
+    address: str | None = None,
+    **options: Any,
+) -> tuning.Outcome:
+    """`quaver.tune.tune`, with the search on a cluster. The winners are confirmed here."""
+    _refuse_gpu(target)
+    # Schedules belong to one instruction set, so workers use this machine's rather than their own.
+    device = open_device(target, threads, use_cache=False)
+    with connected(address) as cpus:
+
+        def measured(measure: Callable[[Item], Any], trials: Iterable[Item]) -> Iterator[Any]:
+            return spread(lambda: measure, trials, cpus, device.threads)
+
+        return tuning.tune(graph, device.name, device.threads, spread=measured, **options)
+
+
+def _refuse_gpu(target: str) -> None:
+    if not target.startswith("cpu"):
+        raise QuaverError(f"a cluster's workers run only CPU targets, not {target!r}")
 
 
 def _share_size(samples: object, cpus: int) -> int:

@@ -57,18 +57,27 @@ def connected(address: str | None) -> Iterator[int]:
             ray.shutdown()
 
 
-def spread(setup: Setup[Share, Result], shares: Iterable[Share], cpus: int) -> Iterator[Result]:
+def spread(
+    setup: Setup[Share, Result], shares: Iterable[Share], cpus: int, threads: int = 1
+) -> Iterator[Result]:
     """Each share's result, once and in order. Only a few shares for each CPU are read ahead."""
     import ray
 
-    task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_work)
+    # Ray would wait for ever. A cluster with no CPUs yet may still be scaling up.
+    largest = max(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"])
+    if 0 < largest < threads:
+        raise QuaverError(
+            f"{threads} threads need as many CPUs on one machine, and the cluster's largest "
+            f"has {largest}; ask for fewer threads"
+        )
+    task = ray.remote(num_cpus=threads, max_retries=_RETRIES)(_work)
     job, version = uuid.uuid4().hex, compiler_version()
     stored = [ray.put(setup)]  # in a list, so that a worker fetches it only when it has to
     pending: deque[Any] = deque()
     try:
         for share in shares:
             pending.append(task.remote(job, version, stored, share))
-            if len(pending) >= 2 * cpus:
+            if len(pending) >= 2 * cpus // threads:
                 yield _result(pending.popleft())
         while pending:
             yield _result(pending.popleft())
