@@ -210,12 +210,25 @@ def test_one_wild_value_in_the_samples_raises_the_layers_precision():
     assert fidelity(graph, result, feeds[1:]) > 28
 
 
+def test_a_pointwise_convolution_with_huge_pixels_scales_each_pixel():
+    net, x = Net(), build.placeholder("x", ["batch", 6, 6, 16])
+    graph, feeds = graph_of(x, net.conv(x, 8, size=1)), net.feeds(12, 1, 6, 6, 16)
+    feeds[0]["x"][0, 0, 0] *= 10
+    result = quantize(graph, feeds)
+    assert result.metadata["mix"] == {"conv": "int8-rows"}
+    assert integer_layers(result) == {"conv"}
+    static = quantize(graph, feeds, Config(safeguard=None))
+    assert fidelity(graph, result, feeds[1:]) > fidelity(graph, static, feeds[1:]) + 6
+
+
 def test_a_channel_that_seldom_fires_has_room_to_fire_harder():
     net, x = Net(), build.placeholder("x", ["batch", 2, 2, 64])
     graph = graph_of(x, net.conv(x, 32, size=1))
     feeds = [{"x": np.maximum(feed["x"] - 1, 0) ** 1.5} for feed in net.feeds(232, 1, 2, 2, 64)]
     auto, minmax = (
-        fidelity(graph, quantize(graph, feeds[:32], Config(calibrator=name)), feeds[32:])
+        fidelity(
+            graph, quantize(graph, feeds[:32], Config(calibrator=name, safeguard=None)), feeds[32:]
+        )
         for name in ("auto", "minmax")
     )
     assert auto > minmax + 2

@@ -10,8 +10,7 @@ import numpy as np
 from quaver.errors import QuaverError
 from quaver.ir import Array, Graph, Node
 from quaver.ir.types import f32
-from quaver.ops import Clip, Pointwise
-from quaver.passes import match
+from quaver.ops import Clip
 from quaver.quantization import feedback, simulate
 from quaver.quantization.activations import Encoding, static_encoding, wide_limit
 from quaver.quantization.annotate import Plan, Point, annotate
@@ -25,7 +24,7 @@ from quaver.quantization.observe import (
 )
 from quaver.quantization.probe import Progress, quietly
 from quaver.quantization.rounding import Rounded, input_energy, round_layer, weight_format
-from quaver.quantization.smoothing import Reader, Smoothing, Tensor, input_gain
+from quaver.quantization.smoothing import Reader, Smoothing, Tensor
 from quaver.quantization.statistics import (
     QuantizationWarning,
     Range,
@@ -35,8 +34,10 @@ from quaver.quantization.statistics import (
 )
 from quaver.quantization.subject import Subject
 from quaver.quantization.tails import Tail
+from quaver.quantization.worth import Worth
 
-_COVARIANCE_BYTES = 400 << 20
+_ROUNDING = "Rounding weights"
+_COVARIANCE_BYTES = 300 << 20  # held at once, beyond the size of the model's own weights
 _HEAVY_CLIPPING = 0.01  # of a tensor's values
 
 
@@ -53,6 +54,7 @@ class Quantizer:
         self._tables: dict[Node, tuple[Node, ...]] = {}
         self._patches: dict[Node, PatchCounter] = {}
         self.moments = self._observe()
+        self._worth = Worth(self.graph, subject.plan.layers, self.moments)
 
     def plan(self, layers: Sequence[Layer]) -> Plan:
         return annotate(self.graph, layers, self.config)
@@ -169,35 +171,13 @@ class Quantizer:
 
     def reader(self, layer: Layer, moments: Moments) -> Reader:
         form, energy = weight_format(layer, self.config), input_energy(moments, self.config)
-        return Reader(layer.filters, form, energy, self._worth(layer))
-
-    def _worth(self, layer: Layer, depth: int = 2) -> Array:
-        """How much each output matters to the next layers. A depthwise convolution may make a
-        channel tiny that the next layer makes large again."""
-        alike = np.ones(layer.filters.shape[:2], f32).reshape(-1)
-        layers, tensor, worth = self.subject.plan.layers, layer.node, alike
-        while len(users := self.graph.users[tensor]) == 1 and isinstance(users[0].op, Pointwise):
-            if users[0].shape != tensor.shape or len(set(users[0].inputs) - {tensor}) > sum(
-                x.value is not None for x in users[0].inputs
-            ):
-                return alike
-            tensor = users[0]
-            if (found := match.with_constant(tensor, "mul")) and match.along_last_axis(found[1]):
-                worth = worth * np.square(found[1].reshape(-1))
-        following = [layers[x] for x in users if x in layers and layers[x].has_filters]
-        if not depth or not users or len(following) < len(users):
-            return alike
-        worth = worth * sum(input_gain(x.filters, self._worth(x, depth - 1)) for x in following)
-        if moments := self.moments.get(tensor):
-            worth = worth * ((moments.rows != 0).mean(0) + 0.02)
-        return np.asarray(worth / worth.mean(), f32) if 0 < worth.mean() < np.inf else alike
+        return Reader(layer.filters, form, energy, self._worth.of_outputs(layer))
 
     # Weights
 
     def _shares_weights(self, layer: Layer) -> bool:
-        return (
-            sum(x.op.key == layer.node.op.key for x in self.graph.users[layer.node.inputs[1]]) > 1
-        )
+        readers = self.graph.users[layer.node.inputs[1]]
+        return sum(x.op.key == layer.node.op.key for x in readers) > 1
 
     def _key(self, layer: Layer, plan: Plan) -> tuple[object, ...]:
         form = weight_format(layer, self.config)
@@ -215,25 +195,25 @@ class Quantizer:
             fits = groups == 1 and taps * channels <= feedback.DEEPEST
             return self.config.error_feedback and fits and not self._shares_weights(layer)
 
-        return in_batches([layer for layer in layers if suits(layer)], _COVARIANCE_BYTES)
+        own = sum(node.value.nbytes for node in self.graph.nodes if node.value is not None)
+        return in_batches([layer for layer in layers if suits(layer)], _COVARIANCE_BYTES + own)
 
     def weights(self, plan: Plan) -> dict[Node, Rounded]:
         layers = [
             x for x in plan.layers.values() if x.has_filters and (x.node, 1) in plan.constants
         ]
         missing = [layer for layer in layers if self._key(layer, plan) not in self._rounded]
-        for layer in missing:
-            if layer.node in self._patches:
-                self._round(layer, plan, self._patches.pop(layer.node))
+        for layer in self.progress([x for x in missing if x.node in self._patches], _ROUNDING):
+            self._round(layer, plan, self._patches.pop(layer.node))
         self._patches.clear()
         missing = [layer for layer in layers if self._key(layer, plan) not in self._rounded]
         for batch in self._feedback_batches(plan, missing):
             count = len(self.statistics.samples) if self.statistics else 0
             counters = [PatchCounter(layer, count) for layer in batch]
             self._watch(counters, "Measuring covariances")
-            for layer, counter in zip(batch, counters):
+            for layer, counter in self.progress(list(zip(batch, counters)), _ROUNDING):
                 self._round(layer, plan, counter)
-        for layer in self.progress(missing, "Rounding weights"):
+        for layer in self.progress(missing, _ROUNDING):
             if self._key(layer, plan) not in self._rounded:
                 self._round(layer, plan, None)
         return {layer.node: self._rounded[self._key(layer, plan)] for layer in layers}

@@ -15,6 +15,7 @@ from quaver.ir.types import f32
 from quaver.quantization.observe import Moments
 from quaver.quantization.tails import Tail, best_range
 from quaver.quantization.weights import WeightFormat, rough_steps
+from quaver.quantization.worth import input_gain
 
 _PEAK_STRENGTHS = (0.3, 0.5, 0.7, 1.0)
 _SPREAD_STRENGTHS = (0.3, 0.5, 0.7)
@@ -29,12 +30,6 @@ class Smoothing:
     factor: Array
     shift: Array | None = None
     span: tuple[float, float] | None = None  # the static range, if it was chosen with the factor
-
-
-def input_gain(filters: Array, worth: Array) -> Array:
-    """How much an error in each input channel matters, given the same for the outputs."""
-    weighed = np.einsum("gotc,gotc,go->gc", filters, filters, worth.reshape(filters.shape[:2]))
-    return np.asarray(weighed.reshape(-1))
 
 
 class Reader:
