@@ -61,6 +61,17 @@ def test_a_missing_provider_gives_way_to_the_cpu(model):
     assert session.get_providers() == ["CPUExecutionProvider"]
 
 
+def test_the_cuda_provider_chooses_the_cuda_target(model, monkeypatch):
+    targets = []
+    monkeypatch.setattr(quaver.session.options, "open_device", lambda *_, **__: None)
+    monkeypatch.setattr(quaver.session.inference, "compile", lambda _, to, __: targets.append(to))
+    providers = quaver.session.get_available_providers()
+    session = quaver.InferenceSession(model.SerializeToString(), providers=providers)
+    assert session.get_providers() == ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    session.set_providers(["CPUExecutionProvider"])
+    assert targets == ["cuda", "cpu"]
+
+
 @pytest.mark.parametrize("shapes", [(None, None), (["n", "n"], ["n", "n"]), (["a", 4], ["b", 4])])
 def test_sizes_that_one_engine_cannot_serve_get_their_own(tmp_path, shapes):
     inputs = {name: ("f", shape) for name, shape in zip("ab", shapes)}

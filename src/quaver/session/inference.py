@@ -15,7 +15,7 @@ from quaver.formats.sources import locate
 from quaver.ir import Array, Graph, dims, feeds
 from quaver.runtime.engine import Engine, compile
 from quaver.session import signature
-from quaver.session.options import CPU, SessionOptions, warn_of_missing
+from quaver.session.options import CPU, TARGETS, SessionOptions, choose_provider
 from quaver.session.signature import ModelMetadata, NodeArg, Signature
 
 if TYPE_CHECKING:
@@ -41,12 +41,18 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **ignored: Any,
     ) -> None:
-        warn_of_missing(providers)
         self._options = sess_options or SessionOptions()
-        self._threads = max(self._options.intra_op_num_threads, 0) or None
         self._model = _Model(path_or_bytes)
+        self._start(providers)
+
+    def _start(self, providers: Sequence[Any] | None) -> None:
+        self._provider = choose_provider(providers)
+        target, threads = (
+            TARGETS[self._provider],
+            max(self._options.intra_op_num_threads, 0) or None,
+        )
         self._specialised = functools.lru_cache(_KEPT_ENGINES)(
-            functools.partial(_compile_for, self._model, self._threads)
+            functools.partial(_compile_for, self._model, target, threads)
         )
         self._engine: Engine | None = None
         try:
@@ -56,7 +62,7 @@ class InferenceSession:
                 raise
         else:
             self._conditions = {condition for node in graph.nodes for condition in node.conditions}
-            self._engine = compile(graph, threads=self._threads)
+            self._engine = compile(graph, target, threads)
 
     def _needs_sizes(self, error: ModelError) -> bool:
         from quaver.formats.onnx.registry import NotConstant
@@ -143,18 +149,18 @@ class InferenceSession:
         return self._options
 
     def get_providers(self) -> list[str]:
-        return [CPU]
+        return list(dict.fromkeys([self._provider, CPU]))
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {CPU: {}}
+        return {name: {} for name in self.get_providers()}
 
     def set_providers(
         self, providers: Sequence[Any] | None = None, provider_options: Any = None
     ) -> None:
-        warn_of_missing(providers)
+        self._start(providers)
 
     def disable_fallback(self) -> None:
-        """There is no other provider to fall back from."""
+        """A session never changes its provider by itself."""
 
 
 class _Model:
@@ -197,5 +203,5 @@ class _Model:
         return model
 
 
-def _compile_for(model: _Model, threads: int | None, shapes: FixedShapes) -> Engine:
-    return compile(model.load(dict(shapes)), threads=threads)
+def _compile_for(model: _Model, target: str, threads: int | None, shapes: FixedShapes) -> Engine:
+    return compile(model.load(dict(shapes)), target, threads)

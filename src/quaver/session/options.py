@@ -6,7 +6,11 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-CPU = "CPUExecutionProvider"
+from quaver.errors import QuaverError
+from quaver.runtime.engine import open_device
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+TARGETS = {CPU: "cpu", CUDA: "cuda"}
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -53,11 +57,15 @@ class RunOptions:
 
 
 def get_available_providers() -> list[str]:
-    return [CPU]
+    try:
+        open_device(TARGETS[CUDA], None, use_cache=True)
+    except (QuaverError, ImportError):
+        return [CPU]
+    return [CUDA, CPU]
 
 
 def get_device() -> str:
-    return "CPU"
+    return "GPU" if CUDA in get_available_providers() else "CPU"
 
 
 def disable_telemetry_events() -> None:
@@ -68,9 +76,11 @@ def set_default_logger_severity(level: int) -> None:
     """Quaver keeps no log."""
 
 
-def warn_of_missing(providers: Sequence[Any] | str | None) -> None:
-    """As in ONNX Runtime, a provider that is not available gives way to the CPU."""
+def choose_provider(providers: Sequence[Any] | str | None) -> str:
+    """The first that is available. As in ONNX Runtime, the CPU is the last resort."""
     for provider in [providers] if isinstance(providers, str) else providers or ():
-        name = provider if isinstance(provider, str) else provider[0]
-        if name not in get_available_providers():
-            warnings.warn(f"{name} is not available; running on the CPU", stacklevel=3)
+        name: str = provider if isinstance(provider, str) else provider[0]
+        if name == CPU or name in get_available_providers():
+            return name
+        warnings.warn(f"{name} is not available; trying the next, then the CPU", stacklevel=4)
+    return CPU
