@@ -8,6 +8,7 @@ from quaver.errors import QuaverError
 if TYPE_CHECKING:
     from quaver.formats import load as load
     from quaver.formats import save as save
+    from quaver.formats.pytorch import from_torch as from_torch
     from quaver.ir import Graph as Graph
     from quaver.ops.interpreter import interpret as interpret
     from quaver.passes.integer import to_integer as to_integer
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from quaver.quantization import quantize as quantize
     from quaver.runtime.engine import Engine as Engine
     from quaver.runtime.engine import compile as compile
+    from quaver.session import InferenceSession as InferenceSession
 
 __version__ = "0.1.0"
 

@@ -185,6 +185,13 @@ def test_a_view_of_a_tensor_that_another_reader_forces_into_memory():
     assert_exact(*single(both, normal(3, 4), symbolic=False))
 
 
+def test_a_sum_has_the_same_bits_along_any_axis():
+    x = normal(500, 19) + 100
+    down = run_guarded(*single(lambda node: build.reduce("sum", node, [0]), x))[0]["y0"]
+    across = run_guarded(*single(lambda node: build.reduce("sum", node, [1]), x.T.copy()))[0]["y0"]
+    assert down.tobytes() == across.tobytes()
+
+
 def test_an_epilogue_is_one_kernel():
     x = normal(9, 20)
 

@@ -146,7 +146,8 @@ def reduce(k: Kernel) -> None:
                 [row, 0, 0], staged.mean() if op.kind == "mean" else staged.reduce(op.kind)
             )
         return
-    # Other axes are reduced in order, a block of columns at a time.
+    # Other axes keep the same order, with the 16 lanes in memory and a block of columns in each.
+    combine, identity = combiner(k, op.kind), identity_of(op.kind, x.dtype)
     source = k.operands.reader(x, cuts)
     block = math.gcd(inner, 64) if isinstance(inner, int) and inner % 16 == 0 else 64
     blocks = dims.ceildiv(inner, block)
@@ -158,10 +159,17 @@ def reduce(k: Kernel) -> None:
             k.dim(dims.minimum(inner, block)) if even else k.smaller(k.dim(inner) - start, block)
         )
         for column, lanes in k.vectors(width, 4 * k.target.lanes):
-            running = k.variable(k.constant(identity_of(op.kind, x.dtype), x.dtype, lanes))
+            partials = k.local_array(x.dtype, LANES * lanes)
+            for lane in k.range(LANES):
+                (partials + lane * lanes).store(k.constant(identity, x.dtype, lanes))
             for position in k.range(k.dim(count)):
+                partial = partials + position % LANES * lanes
                 term = source.load([row, position, start + column], lanes)
-                running.set(combiner(k, op.kind)(running.get(), term))
-            total = running.get()
+                partial.store(combine(partial.load(lanes), term))
+            for half in (8, 4, 2, 1):
+                for lane in k.range(half):
+                    a, b = (partials + (lane + offset) * lanes for offset in (0, half))
+                    a.store(combine(a.load(lanes), b.load(lanes)))
+            total = partials.load(lanes)
             total = total / k.cast(k.index(k.dim(count)), f32) if op.kind == "mean" else total
             writer.store([row, 0, start + column], total)

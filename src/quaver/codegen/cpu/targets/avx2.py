@@ -51,7 +51,7 @@ def avx2(triple: str) -> Target:
         integer_dots=(
             _bounded(4, [(3, 2), (2, 3), (6, 1)]),
             _bounded(2, [(3, 2), (2, 3), (6, 1)]),
-            _bounded(1, [(4, 2), (3, 3), (8, 1)]),
+            _bounded(1, [(4, 2), (2, 3), (8, 1)]),
             dots.Dot("i16", i16, i16, i32, 2, 8, [(6, 2), (3, 3), (8, 1)], _word_pairs),
         ),
     )
