@@ -13,7 +13,7 @@ from onnx import TensorProto
 
 from quaver.errors import ModelError
 from quaver.formats.onnx import layers
-from quaver.formats.onnx.registry import Call, converts
+from quaver.formats.onnx.registry import Call, converts, static_sizes
 from quaver.ir import DType, Node, dims
 from quaver.ir.types import f32, i8, i32, u8
 from quaver.ops import (
@@ -47,7 +47,7 @@ def _as(x: Node, dtype: DType) -> Node:
 
 
 def _shaped(x: Node, shape: Sequence[dims.Dim]) -> Node:
-    if x.value is None:
+    if x.value is None or dims.symbols_in(shape):
         return build.reshape(x, shape)
     return build.constant(x.value.reshape(dims.evaluate_shape(shape, {})))
 
@@ -149,8 +149,7 @@ def quantize_linear(
 def _declared_type(call: Call, zero: Node | None) -> int:
     if zero is None:
         return TensorProto.UINT8
-    widened = getattr(call, "widened", ())[2:]
-    return (widened and widened[0]) or onnx.helper.np_dtype_to_tensor_dtype(zero.dtype)
+    return call.widened[2] or onnx.helper.np_dtype_to_tensor_dtype(zero.dtype)
 
 
 @converts("DequantizeLinear")
@@ -221,7 +220,7 @@ def conv_integer(
     strides: layers.Ints = None,
 ) -> Node:
     _require_narrow(x, filters)
-    size = dims.evaluate_shape(filters.shape[2:], {})
+    size = static_sizes(filters.shape[2:], "filters")
     window = layers.sliding_window(x.shape[2:], size, strides, dilations, pads, auto_pad)
     x = build.channels_last(x)
     if filters.value is None:

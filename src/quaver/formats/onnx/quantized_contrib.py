@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from quaver.errors import ModelError
+from quaver.formats.onnx import contrib as fused
 from quaver.formats.onnx import layers
 from quaver.formats.onnx.quantized import (
     dequantized,
@@ -27,7 +28,8 @@ contrib = functools.partial(converts, domain="com.microsoft")
 def _float(call: Call, operator: str, *operands: Node | None, **attributes: Any) -> Node:
     """The standard operator's result."""
     result = CONVERTERS["", operator](replace(call, operator=operator), *operands, **attributes)
-    return result if isinstance(result, Node) else next(iter(result))
+    assert isinstance(result, Node)
+    return result
 
 
 @contrib("QLinearAdd", "QLinearMul")
@@ -164,6 +166,50 @@ def dynamic_matmul(
 ) -> Node:
     values, scale, zero = dynamic_quantize(call, a)
     return matmul_to_float(call, values, b, scale, b_scale, zero, b_zero, bias)
+
+
+@contrib("QAttention")
+def attention(
+    call: Call,
+    x: Node,
+    weights: Node,
+    bias: Node,
+    x_scale: Node,
+    weight_scale: Node,
+    mask: Node | None = None,
+    x_zero: Node | None = None,
+    weight_zero: Node | None = None,
+    past: Node | None = None,
+    **attributes: Any,
+) -> Node:
+    operands = dequantized(x, x_scale, x_zero), dequantized(weights, weight_scale, weight_zero)
+    return fused.attention(call, *operands, bias, mask, past, **attributes)
+
+
+@contrib("QEmbedLayerNormalization")
+def embed_layer_norm(
+    call: Call, ids: Node, segment_ids: Node | None, *operands: Any, epsilon: float = 1e-12
+) -> list[Node]:
+    tensors, mask, scales, zeros = operands[:5], operands[5], operands[6:11], operands[11:]
+    real = (x and dequantized(x, *rest) for x, *rest in zip(tensors, scales, zeros, strict=True))
+    words, positions, segments, gain, shift = real
+    return fused.embed_layer_norm(
+        call, ids, segment_ids, words, positions, segments, gain, shift, mask, epsilon=epsilon
+    )
+
+
+@contrib("DynamicQuantizeLSTM")
+def dynamic_lstm(call: Call, x: Node, *operands: Any, **attributes: Any) -> Any:
+    """Only the weights are quantized here: the input and the state keep float precision."""
+
+    def real(values: Node, scale: Node, zero: Node) -> Node:
+        each = (values.shape[0], 1, scale.shape[1] if scale.rank == 2 else 1)
+        restored = dequantized(values, build.reshape(scale, each), build.reshape(zero, each))
+        return build.transpose(restored, (0, 2, 1))
+
+    weights = real(operands[0], *operands[7:9]), real(operands[1], *operands[9:11])
+    lstm = replace(call, operator="LSTM")
+    return CONVERTERS["", "LSTM"](lstm, x, *weights, *operands[2:7], **attributes)
 
 
 def _unpacked(packed: Array, rows: int, bits: int) -> Array:

@@ -21,7 +21,7 @@ from quaver.passes.integer.precision import (
 )
 from quaver.passes.integer.products import open_attention, realize_products
 from quaver.passes.integer.scales import FOLD_SCALES, contract, scale_into_dequantize
-from quaver.passes.integer.sinking import SINKING
+from quaver.passes.integer.sinking import SINKING, sink_top_k_values
 from quaver.passes.integer.subgraphs import with_bodies
 from quaver.passes.integer.tables import make_tables
 from quaver.passes.layout import merge_movement
@@ -58,7 +58,7 @@ def _realize(graph: Graph, use_qat: bool) -> Graph:
     # Ending on a round that changes nothing is what makes the pass idempotent.
     for _ in range(_MOST_ROUNDS):
         before = graph
-        graph = rewrite(graph, _EXPOSE)
+        graph = sink_top_k_values(rewrite(graph, _EXPOSE))
         graph = realize_products(graph, use_qat)
         graph = make_tables(graph)
         graph = rewrite(graph, [*_EXPOSE, *HOISTING, *FOLD_SCALES])

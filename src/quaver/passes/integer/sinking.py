@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from quaver.ir import Array, Node, dims
-from quaver.ir.rewrite import Rule, Uses
+from quaver.ir import Array, Graph, Node, Result, dims
+from quaver.ir.rewrite import Rule, Uses, transform
 from quaver.ir.types import f32
 from quaver.ops import (
     Affine,
@@ -21,6 +21,7 @@ from quaver.ops import (
     Reduce,
     Reshape,
     Slice,
+    TopK,
     Transpose,
     build,
 )
@@ -172,6 +173,31 @@ def through_extremes(node: Node, uses: Uses) -> Node | None:
     return Dequantize(affine)(node.op(x))
 
 
+def _integer_top_k(node: Node) -> Node | None:
+    if not isinstance(node.op, TopK) or not (found := _first_operand(node)):
+        return None
+    x, affine = found
+    keeps_order = affine.axis != node.op.axis and (affine.scale > 0).all()
+    return node.with_inputs(x) if keeps_order else None
+
+
+def top_k_indices(node: Node, uses: Uses) -> Node | None:
+    chosen = _integer_top_k(node.inputs[0]) if isinstance(node.op, Result) else None
+    return chosen and node.with_inputs(chosen)
+
+
+def sink_top_k_values(graph: Graph) -> Graph:
+    """Follows `top_k_indices`: a node can be replaced only once its other result has no reader."""
+
+    def sunk(original: Node, node: Node) -> Node | None:
+        chosen = _integer_top_k(node)
+        if not chosen or any(isinstance(user.op, Result) for user in graph.users[original]):
+            return None
+        return node.inputs[0].with_inputs(chosen)
+
+    return transform(graph, sunk)
+
+
 def through_sums(node: Node, uses: Uses) -> Node | None:
     """Average pools and means add the integers in int32, and divide along with the scale."""
     if not isinstance(node.op, Pool | Reduce) or node.op.kind not in ("sum", "mean"):
@@ -223,6 +249,7 @@ SINKING: list[Rule] = [
     through_clip,
     through_concat,
     through_extremes,
+    top_k_indices,
     through_sums,
     cancel_round_trip,
     clip_into_limits,

@@ -41,7 +41,7 @@ def _row_epilogue(node: Node, uses: Uses) -> Node | None:
         return None
     totals, steps, bias = (np.resize(vector, width[0]) for vector in vectors)
     offsets = build.mul(build.cast(zero, f32), scale)
-    offsets = build.concat([offsets, build.broadcast(build.constant(1, f32), offsets.shape)], -1)
+    offsets = build.add(build.mul(offsets, np.array([1, 0], f32)), np.array([0, 1], f32))
     terms = build.constant(np.stack([-totals * steps, bias]), f32)
     product = build.mul(build.cast(sums, f32), build.mul(scale, steps))
     return build.add(product, MatMul()(offsets, terms))

@@ -79,6 +79,10 @@ def _saturates(op: MatMul | Conv, weights: Node) -> bool:
     elif op.groups > 1 and weights.shape[-1] == 1:
         return False  # depthwise kernels widen first
     else:
+        # With an odd number of channels, runtimes differ on whether a pair spans two taps.
+        by_tap = weights.value.reshape(-1, weights.value.shape[-1])
+        if by_tap.shape[1] % 2 and not largest_safe_group(by_tap, most=2):
+            return True
         rows = weights.value.reshape(len(weights.value), -1)
     return not largest_safe_group(rows, most=2)
 
