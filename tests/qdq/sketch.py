@@ -44,7 +44,9 @@ class Sketch:
             names.append(operand if isinstance(operand, str) else f"w{len(self.weights) - 1}")
         name = f"{operator}{len(self.nodes)}"
         results = [f"{name}_{index}" for index in range(outputs)]
-        self.nodes.append(helper.make_node(operator, names, results, name, domain=domain, **attributes))
+        self.nodes.append(
+            helper.make_node(operator, names, results, name, domain=domain, **attributes)
+        )
         return results[0] if outputs == 1 else results
 
     def dq(self, x, scale, zero, axis=1):
@@ -64,7 +66,9 @@ class Sketch:
     def filters(self, shape, axis, dtype=i8, scales=True, zeros=False):
         """Dequantized weights, with a scale and a zero point for each channel or for all."""
         scale, zero = ((shape[axis],) if each else () for each in (scales, zeros))
-        return self.dq(self.integers(shape, dtype), self.scales(scale), self.zeros(zero, dtype), axis)
+        return self.dq(
+            self.integers(shape, dtype), self.scales(scale), self.zeros(zero, dtype), axis
+        )
 
     def closed(self, x, dtype=u8):
         """Quantizes with a range that clips a little of what `x` holds."""

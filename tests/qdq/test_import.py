@@ -5,10 +5,10 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 from onnxruntime import quantization
+from qdq.sketch import Sketch, assert_within_a_step, f32, i8, i16, i32, u8, u16
 from support import decibels, oracle
 
 import quaver
-from qdq.sketch import Sketch, assert_within_a_step, f32, i8, i16, i32, u8, u16
 from quaver.errors import ModelError
 from quaver.formats.onnx import import_model
 from quaver.passes.integer import float_reasons, integer_mac_share
@@ -70,7 +70,9 @@ FUSED = {
         s.random.integers(-9999, 9999, 5, i32),
         pads=[1, 0, 1, 0],
     ),
-    "matmul": lambda s: s.op("QLinearMatMul", *operand(s, IMAGE), *operand(s, (6, 3)), *result(0.1)),
+    "matmul": lambda s: s.op(
+        "QLinearMatMul", *operand(s, IMAGE), *operand(s, (6, 3)), *result(0.1)
+    ),
     "gemm": lambda s: s.op(
         "QGemm",
         *operand(s, (4, 9)),
@@ -83,19 +85,33 @@ FUSED = {
         transB=1,
         **MS,
     ),
-    "gemm to float": lambda s: s.op("QGemm", *operand(s, (9, 4)), *operand(s, (9, 5)), transA=1, **MS),
+    "gemm to float": lambda s: s.op(
+        "QGemm", *operand(s, (9, 4)), *operand(s, (9, 5)), transA=1, **MS
+    ),
     "add": lambda s: s.op("QLinearAdd", *operand(s, IMAGE), *operand(s, (6,)), *result(0.04), **MS),
-    "mul": lambda s: s.op("QLinearMul", *operand(s, IMAGE), *operand(s, IMAGE), *result(0.04), **MS),
+    "mul": lambda s: s.op(
+        "QLinearMul", *operand(s, IMAGE), *operand(s, IMAGE), *result(0.04), **MS
+    ),
     "sigmoid": lambda s: s.op("QLinearSigmoid", *operand(s, IMAGE), f32(1 / 256), u8(0), **MS),
     "leaky": lambda s: s.op("QLinearLeakyRelu", *operand(s, IMAGE), *result(0.02), alpha=0.2, **MS),
     "concat": lambda s: s.op(
         "QLinearConcat", *result(0.03), *operand(s, IMAGE), *operand(s, IMAGE), axis=-3, **MS
     ),
     "where": lambda s: s.op(
-        "QLinearWhere", s.input(s.scales(IMAGE) > 0.02), *operand(s, IMAGE), *operand(s, IMAGE), *result(0.03), **MS
+        "QLinearWhere",
+        s.input(s.scales(IMAGE) > 0.02),
+        *operand(s, IMAGE),
+        *operand(s, IMAGE),
+        *result(0.03),
+        **MS,
     ),
     "pool": lambda s: s.op(
-        "QLinearAveragePool", *operand(s, IMAGE), *result(0.01), kernel_shape=[3, 3], pads=[1] * 4, **MS
+        "QLinearAveragePool",
+        *operand(s, IMAGE),
+        *result(0.01),
+        kernel_shape=[3, 3],
+        pads=[1] * 4,
+        **MS,
     ),
     "global pool": lambda s: s.op(
         "QLinearGlobalAveragePool", *operand(s, IMAGE), *result(0.01), channels_last=1, **MS
@@ -126,7 +142,15 @@ def test_dynamic_quantize(values):
 def test_dynamic_matmul():
     s = Sketch()
     x = s.input(s.scales((2, 5, 16), 4) - f32(3))
-    y = s.op("DynamicQuantizeMatMul", x, s.integers((16, 7), u8), s.scales(7), s.zeros(7, u8), s.scales(7), **MS)
+    y = s.op(
+        "DynamicQuantizeMatMul",
+        x,
+        s.integers((16, 7), u8),
+        s.scales(7),
+        s.zeros(7, u8),
+        s.scales(7),
+        **MS,
+    )
     assert integer_mac_share(s.check(y)) == 1
 
 
@@ -151,7 +175,12 @@ def test_quantized_embedding():
 def test_dynamic_lstm_is_near():
     s = Sketch()
     weights = [s.integers((1, size, 16), u8) for size in (6, 4)]
-    parameters = [s.scales((1, 16), 0.004), s.zeros((1, 16), u8), s.scales(1, 0.004), s.zeros(1, u8)]
+    parameters = [
+        s.scales((1, 16), 0.004),
+        s.zeros((1, 16), u8),
+        s.scales(1, 0.004),
+        s.zeros(1, u8),
+    ]
     parameters[1][:] = 128
     x = s.input(s.scales((5, 2, 6), 4) - f32(4))
     y = s.op("DynamicQuantizeLSTM", x, *weights, *[""] * 5, *parameters, hidden_size=4, **MS)
@@ -176,9 +205,13 @@ def four_bit(model, name, element):
 def test_four_bits_and_blocks(element, low, block, shape):
     s = Sketch()
     scale, zero = s.scales(shape, 0.2), s.random.integers(low + 5, low + 11, shape)
-    values = s.op("QuantizeLinear", s.input(s.scales((3, 12), 8) - f32(8)), scale, zero, block_size=block)
+    values = s.op(
+        "QuantizeLinear", s.input(s.scales((3, 12), 8) - f32(8)), scale, zero, block_size=block
+    )
     y = s.op("DequantizeLinear", values, scale, zero, block_size=block)
-    stored = s.op("DequantizeLinear", s.random.integers(low, low + 16, (3, 12)), scale, zero, block_size=block)
+    stored = s.op(
+        "DequantizeLinear", s.random.integers(low, low + 16, (3, 12)), scale, zero, block_size=block
+    )
     model = s.model(y, stored)
     for name in ("w1", "w3", "w4", "w6"):
         four_bit(model, name, element)
@@ -189,7 +222,13 @@ def test_four_bits_and_blocks(element, low, block, shape):
 def test_blocked_weights_are_integer_where_that_pays(block, share):
     s = Sketch()
     shape = (7, 128 // block)
-    weights = s.op("DequantizeLinear", s.integers((7, 128), i8), s.scales(shape), s.zeros(shape, i8), block_size=block)
+    weights = s.op(
+        "DequantizeLinear",
+        s.integers((7, 128), i8),
+        s.scales(shape),
+        s.zeros(shape, i8),
+        block_size=block,
+    )
     graph = s.check(s.op("Gemm", s.data((5, 128)), weights, transB=1), integer=bool(share))
     assert integer_mac_share(graph) == share
     assert len(float_reasons(graph)) == 1 - share
@@ -201,7 +240,16 @@ def test_matmul_n_bits(bits, has_zeros):
     s = Sketch()
     operands = [s.integers((5, 3, 2 * bits), u8), s.scales(15)]
     operands += [s.integers((5, -(-3 * bits // 8)), u8)] * has_zeros
-    y = s.op("MatMulNBits", s.input(s.scales((4, 40))), *operands, K=40, N=5, bits=bits, block_size=16, **MS)
+    y = s.op(
+        "MatMulNBits",
+        s.input(s.scales((4, 40))),
+        *operands,
+        K=40,
+        N=5,
+        bits=bits,
+        block_size=16,
+        **MS,
+    )
     s.check(y, integer=False)
 
 
@@ -256,7 +304,13 @@ def test_what_onnx_runtime_quantizes_is_integer_throughout(style, tmp_path):
     else:
         unsigned = quantization.QuantType.QUInt8
         quantization.quantize_static(
-            model, path, Reader(), quantization.QuantFormat[style], per_channel=True, activation_type=unsigned, weight_type=unsigned
+            model,
+            path,
+            Reader(),
+            quantization.QuantFormat[style],
+            per_channel=True,
+            activation_type=unsigned,
+            weight_type=unsigned,
         )
     graph = quaver.to_integer(quaver.load(path), hard_fail=style != "dynamic")
     assert integer_mac_share(graph) == 1

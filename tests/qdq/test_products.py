@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from qdq.sketch import Sketch, f32, i8, i16, i32, names, products, u8, u16
 
 import quaver
-from qdq.sketch import Sketch, f32, i8, i16, i32, names, products, u8, u16
 from quaver.errors import InputError, ModelError
 from quaver.ir import Graph
 from quaver.ops import Affine, Dequantize, DequantizeRows, MatMul, QuantizeRows, build
@@ -26,7 +26,9 @@ LAYERS = {
     ("scales", "zeros", "data", "weights"),
     [(False, False, i8, u8), (True, False, u8, i8), (False, True, u8, u8), (True, True, i8, i8)],
 )
-def test_each_layer_with_scalar_or_vector_scales_and_zero_points(layer, scales, zeros, data, weights):
+def test_each_layer_with_scalar_or_vector_scales_and_zero_points(
+    layer, scales, zeros, data, weights
+):
     operator, shape, filter_shape, axis, attributes = LAYERS[layer]
     s = Sketch()
     filters = s.filters(filter_shape, axis, weights, scales, zeros)
@@ -140,7 +142,9 @@ def extreme_product(s, depth, dtype, weight_dtype=i8, declared=None):
     return s.op("MatMul", s.dq(x, 2**-8, dtype(0)), s.dq(weights, 2**-7, weight_dtype(0)))
 
 
-@pytest.mark.parametrize(("depth", "dtype", "pieces"), [(65793, u8, 1), (65794, u8, 2), (1000, u16, 4)])
+@pytest.mark.parametrize(
+    ("depth", "dtype", "pieces"), [(65793, u8, 1), (65794, u8, 2), (1000, u16, 4)]
+)
 def test_a_sum_that_could_overflow_is_split(depth, dtype, pieces):
     s = Sketch()
     graph = quaver.to_integer(s.graph(extreme_product(s, depth, dtype)), hard_fail=True)
@@ -185,7 +189,9 @@ def test_rows_and_blocks_with_their_own_scales(block, count):
     x = build.placeholder("x", ["rows", 192])
     rows = build.reshape(x, (x.shape[0], 192 // block, block)) if block else x
     left = build.reshape(DequantizeRows()(*QuantizeRows()(rows).results()), x.shape)
-    right = Dequantize(Affine.of(s.scales(9), s.zeros(9, i8), 1))(build.constant(s.integers((192, 9), i8)))
+    right = Dequantize(Affine.of(s.scales(9), s.zeros(9, i8), 1))(
+        build.constant(s.integers((192, 9), i8))
+    )
     graph, feed = Graph.of([x], {"y": MatMul()(left, right)}), {"x": s.scales((5, 192), 1) - 0.7}
     integer = quaver.to_integer(graph)
     assert sum(node.dtype == i32 for node in products(integer)) == count

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from qdq.sketch import Sketch, f32, i8, i32, names, u8
 
 import quaver
-from qdq.sketch import Sketch, f32, i8, i32, names, u8
 from quaver.errors import ModelError
 from quaver.ir import Graph
 from quaver.ops import Affine, Clip, Dequantize, Quantize, build
@@ -87,13 +87,27 @@ def test_top_k_keeps_its_indices():
 @pytest.mark.parametrize("dtype", [u8, i8])
 @pytest.mark.parametrize(
     "chain",
-    ["Sqrt", "Sqrt Reciprocal", "Exp", "Erf", "Sigmoid", "Tanh", "HardSwish", "Abs", "Log", "Gelu", "Sin"],
+    [
+        "Sqrt",
+        "Sqrt Reciprocal",
+        "Exp",
+        "Erf",
+        "Sigmoid",
+        "Tanh",
+        "HardSwish",
+        "Abs",
+        "Log",
+        "Gelu",
+        "Sin",
+    ],
 )
 def test_a_unary_function_becomes_a_table(chain, dtype):
     s = Sketch()
     positive = chain.startswith(("Sqrt", "Log"))
     values = np.arange(int(positive), 256).astype(u8) + u8(128 * (dtype == i8))
-    x = s.dq(s.input(values.view(dtype)), 0.03, dtype(np.iinfo(dtype).min + (0 if positive else 99)))
+    x = s.dq(
+        s.input(values.view(dtype)), 0.03, dtype(np.iinfo(dtype).min + (0 if positive else 99))
+    )
     for operator in chain.split():
         x = s.op(operator, x)
     assert names(s.check(s.closed(x, dtype))) == ["Cast", "Gather"]
@@ -174,7 +188,9 @@ def test_relay_rounding_follows_its_fixed_point_formula(rounding, tmp_path):
     assert names(graph) == ["Requantize"]
     assert result == [list(map(formula, row, scales, zeros)) for row in values.tolist()]
     quaver.save(graph, tmp_path / "model.qvr")
-    assert quaver.interpret(quaver.load(tmp_path / "model.qvr"), {"x": values})["y"].tolist() == result
+    assert (
+        quaver.interpret(quaver.load(tmp_path / "model.qvr"), {"x": values})["y"].tolist() == result
+    )
     with pytest.raises(ModelError, match="rounds only to even"):
         quaver.save(graph, tmp_path / "model.onnx")
     assert not (tmp_path / "model.onnx").exists()
@@ -183,7 +199,10 @@ def test_relay_rounding_follows_its_fixed_point_formula(rounding, tmp_path):
 def test_a_bias_in_whole_steps_and_a_relu_join_the_fixed_point_requantize():
     target = Quantize(Affine.of(1), np.dtype(i8), None, "upward")
     graph, result = requantized(
-        np.array([-9, -1, 0, 3], i32), Affine.of(0.25), target, lambda x: Clip(0, None)(build.add(x, 0.75))
+        np.array([-9, -1, 0, 3], i32),
+        Affine.of(0.25),
+        target,
+        lambda x: Clip(0, None)(build.add(x, 0.75)),
     )
     assert (names(graph), result) == (["Requantize"], [0, 1, 1, 2])
 

@@ -28,8 +28,9 @@ contrib = functools.partial(converts, domain="com.microsoft")
 def _float(call: Call, operator: str, *operands: Node | None, **attributes: Any) -> Node:
     """The standard operator's result."""
     result = CONVERTERS["", operator](replace(call, operator=operator), *operands, **attributes)
-    assert isinstance(result, Node)
-    return result
+    first = result[0] if isinstance(result, Sequence) else result
+    assert isinstance(first, Node)
+    return first
 
 
 @contrib("QLinearAdd", "QLinearMul")

@@ -29,9 +29,9 @@ from quaver.ops import (
     Transpose,
     build,
 )
-from quaver.ops.interpreter import evaluate
 from quaver.passes import match
 from quaver.passes.integer import axes
+from quaver.passes.integer.regions import applied
 
 # Takes a constant that broadcasts against a movement's result back to its operand, if it can.
 Carry = Callable[[Array], Array | None]
@@ -166,7 +166,7 @@ def over_pad(node: Node, uses: Uses) -> Node | None:
     if not (replayed := _replayed(steps, pad.inputs[0], _even_along(widened, pad.rank))):
         return None
     fill = np.full((1,) * pad.rank, pad.op.fill, pad.dtype)
-    (fills,) = evaluate([node], {pad: fill}, {})
+    fills = applied(node, pad, fill)
     if (fills != fills.flat[0]).any():
         return None
     return replace(pad.op, fill=int(fills.flat[0]))(replayed, sources=pad.sources)

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 
-from quaver.ir import Graph, Node
+import numpy as np
+
+from quaver.ir import Array, Graph, Node
+from quaver.ir.graph import in_order
 from quaver.ir.types import i32
 from quaver.ops import (
     Cast,
@@ -56,6 +59,14 @@ def fed_by_integers(graph: Graph, through: Callable[[Node], bool]) -> set[Node]:
         if opens_region(node) or (inside and node.dtype.kind in "fb"):
             fed.add(node)
     return fed
+
+
+def applied(node: Node, x: Node, values: Array) -> Array:
+    """What the pointwise steps from `x` to `node` make of these values, whatever their shape."""
+    arrays = {x: values}
+    for step in in_order([node], known={x}):
+        arrays[step] = np.asarray(step.op.evaluate({}, [arrays[y] for y in step.inputs]))
+    return arrays[node]
 
 
 def in_epilogue(node: Node) -> bool:

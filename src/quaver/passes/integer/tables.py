@@ -7,9 +7,8 @@ from quaver.ir.graph import in_order
 from quaver.ir.rewrite import transform
 from quaver.ir.types import i32
 from quaver.ops import Elementwise, Gather, Pointwise, Quantize, build
-from quaver.ops.interpreter import evaluate
 from quaver.ops.pointwise import FUNCTIONS
-from quaver.passes.integer.regions import in_epilogue
+from quaver.passes.integer.regions import applied, in_epilogue
 
 _CHEAP_CURVES = ("abs", "sqrt")
 
@@ -24,7 +23,7 @@ def make_tables(graph: Graph) -> Graph:
             if _wants_table(steps, x):
                 # Entries 128 to 255 serve int8's negative values, which index from the end.
                 every = np.arange(256, dtype=np.uint8).view(x.dtype)
-                table = build.constant(evaluate([original], {x: every}, {})[0].reshape(-1))
+                table = build.constant(applied(original, x, every).reshape(-1))
                 curves = [step for step in steps if _is_curved(step)]
                 node = Gather(0)(table, build.cast(mapped[x], i32)).standing_for(*curves, *steps)
         mapped[original] = node

@@ -112,7 +112,7 @@ def _bound_after_quantize(node: Node, uses: Uses) -> Node | None:
 
 
 def close_products(graph: Graph) -> Graph:
-    return rewrite(graph, [_bound_after_quantize, clip_into_quantize])
+    return rewrite(graph, [_scale_into_quantize, _bound_after_quantize, clip_into_quantize])
 
 
 def products_as_matmul(graph: Graph) -> Graph:

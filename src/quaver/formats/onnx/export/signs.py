@@ -10,7 +10,7 @@ import numpy as np
 
 from quaver.ir import Graph, Node
 from quaver.ir.rewrite import transform
-from quaver.ir.types import i8, u8
+from quaver.ir.types import i8, i32, u8
 from quaver.ops import (
     Affine,
     Clip,
@@ -47,9 +47,10 @@ def _raised(affine: Affine) -> Affine:
     return Affine.of(affine.scale, affine.zero + 128, affine.axis)
 
 
-def _unsigned(constant: Node) -> Node:
-    assert constant.value is not None
-    return build.constant(constant.value.view(u8) ^ np.uint8(128))
+def _unsigned(x: Node) -> Node:
+    if x.value is None:
+        return build.cast(build.add(build.cast(x, i32), 128), u8)
+    return build.constant(x.value.view(u8) ^ np.uint8(128))
 
 
 def _twin(node: Node, twins: dict[Node, Node]) -> Node | None:
@@ -72,8 +73,10 @@ def _twin(node: Node, twins: dict[Node, Node]) -> Node | None:
 
 
 def _saturates(op: MatMul | Conv, weights: Node) -> bool:
-    if weights.value is None or weights.dtype != i8 or not weights.value.size:
+    if weights.dtype != i8 or weights.type.size == 0:
         return False
+    if weights.value is None:
+        return True
     if isinstance(op, MatMul):
         rows = weights.value.swapaxes(-1, -2).reshape(-1, weights.value.shape[-2])
     elif op.groups > 1 and weights.shape[-1] == 1:
