@@ -78,9 +78,10 @@ def test_a_tile_that_is_too_large_is_seen_to_spill(name):
 
 
 @pytest.mark.parametrize("name", INSTRUCTIONS)
-def test_a_whole_layer_stays_in_vectors(name):
-    x = build.placeholder("x", [48, 256], np.dtype("u1"))
-    sums = Cast(np.dtype("f4"))(MatMul(3)(x, build.constant(np.full((256, 128), 9, "i1"))))
+@pytest.mark.parametrize("depth", [32, 256])  # LLVM is tempted to hoist a short loop's loads
+def test_a_whole_layer_stays_in_vectors(name, depth):
+    x = build.placeholder("x", [48, depth], np.dtype("u1"))
+    sums = Cast(np.dtype("f4"))(MatMul(3)(x, build.constant(np.full((depth, 128), 9, "i1"))))
     y = Quantize(Affine.of(1, 5), np.dtype("u1"))(
         build.mul(sums, np.linspace(0, 1, 128, dtype="f4"))
     )

@@ -6,6 +6,7 @@ from dataclasses import replace
 from quaver.codegen.builder import Builder
 from quaver.codegen.cpu.dots import Dot
 from quaver.codegen.cpu.targets.avx2 import avx2
+from quaver.codegen.cpu.targets.pinning import X86, pinned
 from quaver.codegen.cpu.targets.record import Target
 from quaver.codegen.values import Value
 from quaver.ir.types import i8, i16, i32, u8
@@ -15,7 +16,7 @@ def _multiply_add(k: Builder, total: Value, a: Value, b: Value) -> Value:
     # LLVM has one name for both encodings, and picks by the target's features.
     instruction = "vpdpbusd" if a.dtype == u8 else "vpdpwssd"
     name = f"llvm.x86.avx512.{instruction}.{32 * total.lanes}"
-    return k.call(name, i32, total, a, b, lanes=total.lanes)
+    return pinned(k, k.call(name, i32, total, a, b, lanes=total.lanes), X86)
 
 
 def vnni_dots(lanes: int, tiles: Sequence[tuple[int, int]]) -> tuple[Dot, ...]:

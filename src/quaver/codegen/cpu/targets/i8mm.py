@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from quaver.codegen.builder import Builder
 from quaver.codegen.cpu.dots import Dot, Loader, Sums
 from quaver.codegen.cpu.targets.dotprod import dotprod
-from quaver.codegen.cpu.targets.neon import WORD_DOT, pinned
+from quaver.codegen.cpu.targets.neon import WORD_DOT
+from quaver.codegen.cpu.targets.pinning import ARM, pinned
 from quaver.codegen.cpu.targets.record import Target
 from quaver.codegen.values import Value
 from quaver.ir import DType
@@ -50,7 +51,7 @@ def _stacked(upper: Value, lower: Value) -> Value:
 def _multiply_add(k: Builder, total: Value, a: Value, b: Value) -> Value:
     instruction = "usmmla" if a.dtype == u8 else "smmla"
     name = f"llvm.aarch64.neon.{instruction}.v4i32.v16i8"
-    return pinned(k, k.call(name, i32, total, a, b, lanes=4))
+    return pinned(k, k.call(name, i32, total, a, b, lanes=4), ARM)
 
 
 def _matrix_dot(name: str, left: DType) -> MatrixDot:

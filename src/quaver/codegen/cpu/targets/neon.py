@@ -2,22 +2,15 @@
 
 from dataclasses import dataclass
 
-from llvmlite import ir
-
 from quaver.codegen.builder import Builder
 from quaver.codegen.cpu.dots import BoundedDot, Dot
+from quaver.codegen.cpu.targets.pinning import ARM, pinned
 from quaver.codegen.cpu.targets.record import Target
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir.types import f32, i8, i16, i32
 
 # Each row of a tile also holds a register of left elements.
 TILES = [(5, 4), (6, 3), (8, 2), (8, 1)]
-
-
-def pinned(k: Builder, x: Value) -> Value:
-    """Stops LLVM from moving later loads above this point, which would spill registers."""
-    kind = ir.FunctionType(x.ir.type, [x.ir.type])
-    return k.wrap(k.ir.asm(kind, "", "=w,0", [x.ir], side_effect=True), x.dtype, x.lanes)
 
 
 @dataclass(frozen=True)
@@ -44,7 +37,9 @@ def _word_pairs(k: Builder, total: Value, a: Value, b: Value) -> Value:
     for element in range(2):
         picked = range(element, 8, 2)
         halves = b.shuffle(picked), a.shuffle(picked)
-        total = pinned(k, total + k.call("llvm.aarch64.neon.smull.v4i32", i32, *halves, lanes=4))
+        total = pinned(
+            k, total + k.call("llvm.aarch64.neon.smull.v4i32", i32, *halves, lanes=4), ARM
+        )
     return total
 
 
@@ -54,7 +49,9 @@ def _byte_products(k: Builder, a: Value, b: Value) -> Value:
 
 def _widen_add(k: Builder, total: Value, partial: Value) -> Value:
     groups = k.call("llvm.aarch64.neon.addp.v8i16", i16, *partial.halves(), lanes=8)
-    return pinned(k, total + k.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", i32, groups, lanes=4))
+    return pinned(
+        k, total + k.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", i32, groups, lanes=4), ARM
+    )
 
 
 def _bounded(chain: int) -> BoundedDot:
