@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from quaver.codegen.builder import Builder
 from quaver.codegen.cpu.targets.neon import TILES, WORD_DOT, IndexedDot, neon
-from quaver.codegen.cpu.targets.pinning import ARM, pinned
 from quaver.codegen.cpu.targets.record import Target
 from quaver.codegen.values import Value
 from quaver.ir.types import i8, i32
@@ -12,7 +11,7 @@ from quaver.ir.types import i8, i32
 
 def _sdot(k: Builder, total: Value, a: Value, b: Value) -> Value:
     # Only the last operand can be a lane.
-    return pinned(k, k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", i32, total, b, a, lanes=4), ARM)
+    return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", i32, total, b, a, lanes=4)
 
 
 def dotprod(triple: str) -> Target:
