@@ -174,6 +174,30 @@ def test_sequences_vanish_during_import():
     assert census(agrees(model, {"x": normal(2, 6)})) == {"Slice": 3, "Concat": 1}
 
 
+@pytest.mark.parametrize("new_axis", [0, 1])
+def test_a_loop_of_any_length_may_append_to_a_sequence(new_axis):
+    model = parse(
+        f"""(float[n, 2, 3] x) => (y, count, final) {{
+            sizes = Shape(x)
+            steps = Gather(sizes, zero)
+            first = Gather(x, zero)
+            empty = SequenceEmpty()
+            grown, total = Loop(steps, yes, empty, first) <body = step
+                (int64 i, bool c, seq(float[2, 3]) s, float[2, 3] old) => (bool d, t, new) {{
+                d = Identity(c)
+                row = Gather(x, i)
+                new = Add(old, row)
+                t = SequenceInsert(s, new)
+            }}>
+            y = ConcatFromSequence<axis=1, new_axis={new_axis}>(grown)
+            count = SequenceLength(grown)
+            final = SequenceAt(grown, last)
+        }}""",
+        **dict(zero=0, last=-1, yes=True),
+    )
+    agrees(model, {"x": normal(1, 2, 3)}, {"x": normal(4, 2, 3)})
+
+
 DETECTOR = """(float[1, 8, 6, 6] image) => (kept) {
     features = Conv<pads=[1, 1, 1, 1]>(image, filters)
     rows = Reshape(features, shape)

@@ -100,6 +100,11 @@ ATTENTIONS = {
     "sdpa": f"{KEYS} r = Mul(q, inverse_root2) u = Mul(t, inverse_root2) p = MatMul(r, u)"
     " b = Where(mask, zero, minus_inf) z = Add(p, b) w = Softmax(z) bad = IsNaN(w)"
     " safe = Where(bad, zero, w) y = MatMul(safe, v)",
+    "dynamo": "shape = Shape(k) flat = Shape<start=2>(k) merged = Concat<axis=0>(last, flat)"
+    " a = Reshape(k, merged) b = Transpose<perm=[0, 2, 1]>(a)"
+    " o = Constant<value_ints=[0, 1, 3, 2]>()"
+    " split = Gather(shape, o) t = Reshape(b, split) u = Mul(t, half) r = Mul(q, half)"
+    f" z = MatMul(r, u) {WEIGH}",
     "opset converter": f"{SCORES} shape = Shape(a) f = Flatten<axis=3>(a) g = Softmax(f)"
     " w = Reshape(g, shape) y = MatMul(w, v)",
     "einsum": 'p = Einsum<equation="bhid,bhjd->bhij">(q, k) z = Mul(p, half) w = Softmax(z)'
@@ -121,7 +126,7 @@ def heads(second_mask):
 def test_attention(spelling, opset):
     found = census(simplified(ATTENTIONS[spelling], HEADS, heads([0, 0, 0]), opset))
     assert found["Attention"] == 1
-    assert not found.keys() & {"MatMul", "Softmax", "Transpose"}
+    assert not found.keys() & {"MatMul", "Softmax", "Transpose", "mul"}
 
 
 def test_a_mild_fill_is_not_a_mask():

@@ -82,6 +82,20 @@ def reshape_under_transpose(node: Node, uses: Uses) -> Node | None:
     return build.transpose(merged, [before.index(group) for group in groups])
 
 
+def transpose_between_reshapes(node: Node, uses: Uses) -> Node | None:
+    """Dynamo merges the batch axes to transpose a stack of matrices, then splits them again."""
+    if not isinstance(node.op, Reshape) or not isinstance(turn := node.inputs[0].op, Transpose):
+        return None
+    (merged,) = node.inputs[0].inputs
+    if not isinstance(merged.op, Reshape) or turn.order != (0, 2, 1):
+        return None
+    (x,) = merged.inputs
+    if x.shape[-2:] != merged.shape[1:]:
+        return None
+    turned = build.move_axis(x, -1, -2)
+    return turned if turned.shape == node.shape else None
+
+
 def _extent(x: Node, axes: list[int]) -> dims.Dim:
     return dims.product(x.shape[axis] for axis in axes)
 
@@ -213,6 +227,7 @@ def pad_into_conv(node: Node, uses: Uses) -> Node | None:
 LAYOUT: list[Rule] = [
     drop_idle_movement,
     merge_movement,
+    transpose_between_reshapes,
     reshape_under_transpose,
     gather_as_slice,
     sink_transpose,

@@ -179,6 +179,15 @@ def _unscaled(node: Node) -> tuple[Node, float]:
     return (found[0], found[1].item()) if found and found[1].size == 1 else (node, 1.0)
 
 
+def _unscaled_view(node: Node) -> tuple[Node, float]:
+    """A scale may also sit under a transpose."""
+    x, scale = _unscaled(node)
+    if not isinstance(x.op, Transpose):
+        return x, scale
+    inner, more = _unscaled(x.inputs[0])
+    return x.with_inputs(inner), scale * more
+
+
 def _scores(node: Node, uses: Uses, depth: int = 0) -> tuple[Node, float, list[Node]] | None:
     """Reads a node as `product * scale + sum(biases)`."""
     if uses[node] > 1 or depth > _MOST_BIASES:
@@ -231,11 +240,8 @@ def attention(node: Node, uses: Uses) -> Node | None:
     product, scale, biases = found
     if guard and not tests_nan and not (len(biases) == 1 and _tests_all_masked(guard, biases[0])):
         return None
-    (query, query_scale), (turned, key_scale) = map(_unscaled, product.inputs)
+    (query, query_scale), (turned, key_scale) = map(_unscaled_view, product.inputs)
     key = build.move_axis(turned, -1, -2)
-    if isinstance(turned.op, Transpose):  # a scale may sit under the transpose
-        inner, more = _unscaled(turned.inputs[0])
-        key, key_scale = build.move_axis(turned.op(inner), -1, -2), key_scale * more
     if any(x.value is not None for x in (query, turned, value)):
         return None  # a dense layer, which the quantizer should see
     while len(biases) > 1:

@@ -6,7 +6,7 @@ import numpy as np
 
 from quaver.errors import ModelError
 from quaver.formats.onnx.region import Region
-from quaver.formats.onnx.registry import Call, NotConstant, Value, converts
+from quaver.formats.onnx.registry import Call, Items, NotConstant, Value, converts
 from quaver.formats.onnx.scope import Subgraph
 from quaver.ir import Dim, Node, Shape, TensorType, dims
 from quaver.ir.types import boolean, i64
@@ -15,6 +15,7 @@ from quaver.passes.folding import symbolic_value
 
 # Builds a loop's body in a region: (region, step, flag, state) gives (flag, *state, *items).
 Step = Callable[[Region, Node, Node, list[Node]], Sequence[Node]]
+Body = Callable[[Region, Node, Node, Sequence[Value]], list[Value]]
 
 _LONGEST_UNROLLING = 4096
 
@@ -111,12 +112,41 @@ def loop(
         results = body.build(region, [*map(region.fold, ends), *values])
         return [going, *results[1:]] if go is None else results
 
+    if all(isinstance(x, Node) for x in state):
+        return _collecting(call.region, count, flag, state, run)
+    if count.value is None and all(isinstance(x, Node) or x == Items(()) for x in state):
+        try:
+            return _collecting(call.region, count, flag, state, run)
+        except NotConstant as error:
+            error.nodes.append(count)
+            raise
+    return _unrolled(call.region, count, flag, list(state), run)
+
+
+def _collecting(
+    region: Region, count: Node, flag: Node, state: Sequence[Value], run: Body
+) -> list[Value]:
+    """A sequence in the state starts empty and gains an item a step, so it is stacked instead."""
+    is_tensor = [isinstance(x, Node) for x in state]
+
+    def step(inner: Region, index: Node, going: Node, tensors: list[Node]) -> list[Node]:
+        remaining = iter(tensors)
+        given = [next(remaining) if plain else Items((), "tail") for plain in is_tensor]
+        go_on, *results = run(inner, index, going, given)
+        new, items = results[: len(state)], results[len(state) :]
+        kept = [x for x, plain in zip(new, is_tensor) if plain]
+        appended = [
+            x.nodes[0] if isinstance(x, Items) and (x.form, len(x.nodes)) == ("tail", 1) else None
+            for x, plain in zip(new, is_tensor)
+            if not plain
+        ]
+        return _tensors([go_on, *kept, *appended, *items], "its count", [count])
+
     tensors = [x for x in state if isinstance(x, Node)]
-    if len(tensors) < len(state):
-        return _unrolled(call.region, count, flag, list(state), run)
-    return repeat(
-        call.region, count, flag, tensors, lambda *args: _tensors(run(*args), "its count", [count])
-    )
+    results = repeat(region, count, flag, tensors, step)
+    last, stacks = iter(results[: len(tensors)]), iter(results[len(tensors) :])
+    ends = [next(last) if plain else Items((next(stacks),), "stack") for plain in is_tensor]
+    return [*ends, *stacks]
 
 
 def _unrolled(
@@ -124,7 +154,7 @@ def _unrolled(
     count: Node,
     flag: Value,
     state: list[Value],
-    run: Callable[[Region, Node, Node, Sequence[Value]], list[Value]],
+    run: Body,
 ) -> list[Value]:
     """Sequences exist only during import, so a loop that carries one is written out."""
     steps: list[list[Node]] = []

@@ -6,7 +6,7 @@ from quaver.errors import ModelError
 from quaver.formats.onnx.registry import Call, choice, converts, static_sizes
 from quaver.ir import Dim, Node, dims
 from quaver.ir.types import i64
-from quaver.ops import Gather, Scatter, build
+from quaver.ops import Broadcast, Concat, Gather, Reshape, Scatter, build
 
 
 @converts("Gather")
@@ -44,6 +44,20 @@ def gather_elements(call: Call, x: Node, indices: Node, *, axis: int = 0) -> Nod
     return Gather(0)(flat, indices if one_row else _element_index(x, indices, axis))
 
 
+def _coordinate(indices: Node, entry: int) -> Node:
+    """One entry of every tuple. Exporters stretch and stack them, which need not be carried out."""
+    parts = indices.inputs if isinstance(indices.op, Concat) else ()
+    if len(parts) == indices.shape[-1] and all(x.shape[-1] == 1 for x in parts):
+        (x,) = (
+            parts[entry].inputs
+            if isinstance(parts[entry].op, Reshape)
+            else parts[entry : entry + 1]
+        )
+        if x.shape == indices.shape[:-1]:
+            return x.inputs[0] if isinstance(x.op, Broadcast) else x
+    return build.pick(indices, -1, entry)
+
+
 def _rows(x: Node, indices: Node, batch_axes: int = 0) -> tuple[Node, Node]:
     """The data with the indexed axes merged into one, and the index of each tuple along it."""
     (count,) = static_sizes(indices.shape[-1:], "tuples' length")
@@ -51,7 +65,7 @@ def _rows(x: Node, indices: Node, batch_axes: int = 0) -> tuple[Node, Node]:
     if depth > x.rank or not 0 <= batch_axes < indices.rank:
         raise ModelError(f"its indices do not fit data of rank {x.rank}")
     given = [build.positions(indices.shape[a], a, indices.rank - 1) for a in range(batch_axes)]
-    given += [build.pick(indices, -1, entry) for entry in range(count)]
+    given += [_coordinate(indices, entry) for entry in range(count)]
     index = flat_index(list(map(_checked, given, x.shape)), x.shape[:depth])
     merged = build.reshape(x, (dims.product(x.shape[:depth]), *x.shape[depth:]))
     return merged, build.broadcast(index, indices.shape[:-1])

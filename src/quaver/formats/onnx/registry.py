@@ -19,9 +19,26 @@ from quaver.passes.folding import symbolic_value
 
 @dataclass(frozen=True)
 class Items:
-    """An ONNX sequence. It exists only during import, so its length is always known."""
+    """An ONNX sequence. It exists only during import.
+
+    `form` says what the nodes are. "list": the items. "stack": one tensor whose first axis runs
+    over them. "tail": inside a loop, the items that this step appends to those of earlier steps.
+    """
 
     nodes: tuple[Node, ...]
+    form: str = "list"
+
+    @property
+    def listed(self) -> tuple[Node, ...]:
+        if self.form != "list":
+            raise NotConstant(
+                "a sequence that a loop builds can only be appended to, joined or indexed "
+                "afterwards, unless the loop's count is constant; pin sizes with `shapes`"
+            )
+        return self.nodes
+
+    def mapped(self, function: Callable[[Node], Node]) -> "Items":
+        return Items(tuple(map(function, self.nodes)), self.form)
 
 
 Value: TypeAlias = Node | Items | None  # None is an omitted input or an empty optional

@@ -103,7 +103,7 @@ class Scope:
         if isinstance(value, TensorProto | SparseTensorProto):
             value = owner.values[name] = build.constant(self.shared.tensors.read(value))
         if isinstance(value, Items):
-            return Items(tuple(self.region.capture(x, owner.region) for x in value.nodes))
+            return value.mapped(lambda node: self.region.capture(node, owner.region))
         return value and self.region.capture(value, owner.region)
 
     def convert(self, nodes: Sequence[onnx.NodeProto]) -> None:
@@ -164,7 +164,7 @@ class Scope:
         narrow = _narrow_result_type(node, attributes, inputs, widened)
         for name, result in zip(node.output, results):
             if isinstance(result, Items):
-                self.values[name] = Items(tuple(map(self.region.fold, result.nodes)))
+                self.values[name] = result.mapped(self.region.fold)
             elif name:
                 self.values[name] = result and self.region.fold(result)
             if narrow and isinstance(result, Node) and (result.dtype == f32 or narrow in NIBBLES):

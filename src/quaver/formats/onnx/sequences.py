@@ -14,7 +14,6 @@ from quaver.formats.onnx.registry import (
 )
 from quaver.formats.onnx.shapes import split_into
 from quaver.ir import Dim, Node, dims
-from quaver.ir.types import i64
 from quaver.ops import Gather, build
 
 _LONGEST = 1 << 16
@@ -27,7 +26,7 @@ def construct(call: Call, *items: Node, dtype: int = 1) -> Items:
 
 @converts("SequenceLength")
 def length(call: Call, items: Items) -> Node:
-    return build.constant(len(items.nodes), i64)
+    return build.dim_scalar(items.nodes[0].shape[0] if items.form == "stack" else len(items.listed))
 
 
 def _place(position: Node, count: int, room: int = 0) -> int:
@@ -39,21 +38,25 @@ def _place(position: Node, count: int, room: int = 0) -> int:
 
 @converts("SequenceAt")
 def at(call: Call, items: Items, position: Node) -> Node:
-    if position.value is None and len({x.type for x in items.nodes}) == 1:
-        return Gather(0)(build.stack(items.nodes, 0), build.reshape(position, ()))
-    return items.nodes[_place(position, len(items.nodes))]
+    if items.form == "stack":
+        return Gather(0)(items.nodes[0], build.reshape(position, ()))
+    if position.value is None and len({x.type for x in items.listed}) == 1:
+        return Gather(0)(build.stack(items.listed, 0), build.reshape(position, ()))
+    return items.listed[_place(position, len(items.listed))]
 
 
 @converts("SequenceInsert")
 def insert(call: Call, items: Items, item: Node, position: Node | None = None) -> Items:
-    nodes = items.nodes
+    if items.form == "tail" and position is None:
+        return Items((*items.nodes, item), "tail")
+    nodes = items.listed
     index = len(nodes) if position is None else _place(position, len(nodes), room=1)
     return Items((*nodes[:index], item, *nodes[index:]))
 
 
 @converts("SequenceErase")
 def erase(call: Call, items: Items, position: Node | None = None) -> Items:
-    nodes = list(items.nodes)
+    nodes = list(items.listed)
     del nodes[-1 if position is None else _place(position, len(nodes))]
     return Items(tuple(nodes))
 
@@ -77,7 +80,13 @@ def split(
 
 @converts("ConcatFromSequence")
 def concat(call: Call, items: Items, *, axis: int, new_axis: int = 0) -> Node:
-    return build.stack(items.nodes, axis) if new_axis else build.concat(items.nodes, axis)
+    if items.form == "stack":
+        (x,) = items.nodes
+        axis = build.axis_index(axis, x.rank - (not new_axis))
+        x = build.move_axis(x, 0, axis)
+        joined = (*x.shape[:axis], dims.product(x.shape[axis : axis + 2]), *x.shape[axis + 2 :])
+        return x if new_axis else build.reshape(x, joined)
+    return build.stack(items.listed, axis) if new_axis else build.concat(items.listed, axis)
 
 
 @converts("Optional")
