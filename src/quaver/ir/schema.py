@@ -3,12 +3,15 @@
 import functools
 import types
 import typing
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quaver.ir.graph import Record
+
+_annotations: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 def check_attributes(kind: type[Record], attributes: dict[str, Any]) -> None:
@@ -17,11 +20,6 @@ def check_attributes(kind: type[Record], attributes: dict[str, Any]) -> None:
     for name, value in attributes.items():
         if name not in annotations or not _conforms(value, annotations[name]):
             raise ValueError(f"the attribute {name!r} of {kind.__name__} is not valid")
-
-
-@functools.cache
-def _annotations(kind: type[Record]) -> dict[str, Any]:
-    return typing.get_type_hints(kind)
 
 
 def _conforms(value: Any, annotation: Any) -> bool:

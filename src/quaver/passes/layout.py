@@ -208,7 +208,8 @@ def pad_into_conv(node: Node, uses: Uses) -> Node | None:
     padded, window = node.inputs[0], node.op.window
     order = tuple(range(padded.rank))
     if isinstance(padded.op, Transpose):  # as where the model's input is padded
-        padded, order = padded.inputs[0], padded.op.order
+        order = padded.op.order
+        (padded,) = padded.inputs
     if not isinstance(padded.op, Pad):
         return None
     widths = [padded.op.widths[axis] for axis in order]
