@@ -1,15 +1,18 @@
 """A compiled graph, as plain data that can be cached or exported."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
+from quaver.codegen import footprint
 from quaver.ir import Array, Condition, Dim, Graph, dims
 from quaver.ops.products import multiply_adds
 from quaver.passes.fusion import Step
 from quaver.passes.partition import mentioned_symbols
 from quaver.passes.views import Buffer
+
+_TRIMMED_EVERY = 8 << 20  # bytes
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,16 @@ def lay_out_constants(buffers: Iterable[Buffer], alignment: int) -> tuple[dict[B
     return offsets, end
 
 
-def copy_constants(offsets: Sequence[tuple[Buffer, int]], to: Array) -> None:
-    for buffer, offset in offsets:
+def copy_constants(offsets: list[tuple[Buffer, int]], to: Array) -> None:
+    """Empties the list as it goes, so that the weights need not be in memory twice."""
+    untrimmed = 0
+    while offsets:
+        buffer, offset = offsets.pop()
         assert buffer.data is not None
         place = to[offset : offset + buffer.data.nbytes].view(buffer.data.dtype)
         np.copyto(place.reshape(buffer.data.shape), buffer.data)
+        footprint.forget_files([buffer.data])
+        untrimmed += place.nbytes
+        if untrimmed > _TRIMMED_EVERY:
+            footprint.trim_heap()
+            untrimmed = 0

@@ -5,14 +5,14 @@ import functools
 import json
 import platform
 from collections.abc import Sequence
-from ctypes import c_int64, c_void_p
+from ctypes import addressof, c_char, c_int64, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
 import llvmlite.binding as binding
 import numpy as np
 
-from quaver.codegen import pages
+from quaver.codegen import footprint, pages
 from quaver.codegen.cpu import forward, support
 from quaver.codegen.cpu.compiler import compile_program
 from quaver.codegen.cpu.kernel import HEADER
@@ -93,7 +93,15 @@ class Cpu:
             return CpuExecutable(self, graph, build())
         code = (target.name, target.triple, target.cpu, target.features, target.tuning)
         key = f"{code} {json.dumps(self.tuned, sort_keys=True)} {serial.digest(graph)}"
+        footprint.forget_weights(graph)  # which hashing has just read
         return CpuExecutable(self, graph, cache.cached(key, build))
+
+
+def _address(array: Array) -> int:
+    try:  # several times as fast as `array.ctypes`, but only for writable memory
+        return addressof(c_char.from_buffer(array))
+    except (TypeError, ValueError):
+        return int(array.ctypes.data)
 
 
 @dataclass(frozen=True)
@@ -119,6 +127,9 @@ class CpuExecutable:
         self._weights = program.weights.ctypes.data
         self._tensors = (c_void_p * (len(graph.inputs) + len(graph.outputs)))()
         self._symbols = program.symbols[len(HEADER) :]
+        # Sizes within the limit cannot overflow the generated code's arithmetic.
+        symbolic = {x.type.size: x.type for x in graph.nodes if not isinstance(x.type.size, int)}
+        self._growing = list(symbolic.values())
         self._sized: dict[tuple[int, ...], _Sized] = {}
 
     def _prepare(self, key: tuple[int, ...], sizes: Sizes) -> _Sized:
@@ -127,6 +138,8 @@ class CpuExecutable:
         if unmet := self._check(array):
             label, condition = self.program.conditions[unmet - 1]
             raise feeds.unmet(label, condition, sizes)
+        for declared in self._growing:
+            feeds.check_room(declared, sizes)
         shapes = [dims.evaluate_shape(output.shape, sizes) for output in self.output_types]
         if len(self._sized) >= _REMEMBERED_SHAPES:
             self._sized.clear()
@@ -149,7 +162,7 @@ class CpuExecutable:
             ]
         except MemoryError as error:
             raise QuaverError(f"{error}; try smaller inputs") from None
-        self._tensors[:] = [array.ctypes.data for array in (*inputs, *results)]
+        self._tensors[:] = [*map(_address, inputs), *map(_address, results)]
         steps = self.program.steps
         clock = None if profile is None else (c_int64 * (2 * len(steps) + 2))()
         team, arena = self.device.team.handle, self.device.arena.reserve(sized.arena_bytes)

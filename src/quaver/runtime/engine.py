@@ -1,5 +1,7 @@
 """A compiled model."""
 
+import contextlib
+import math
 import os
 import statistics
 import threading
@@ -12,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from quaver.codegen import footprint
 from quaver.codegen.cpu.targets import host_target
 from quaver.errors import InputError, QuaverError
 from quaver.ir import Array, Feed, Graph, TensorType, dims, feeds
@@ -46,7 +49,10 @@ def compile(
         raise QuaverError(f"compile takes a graph, not {type(graph).__name__}; use quaver.load")
     device = open_device(target, threads, cache)
     device.tuned = tuned_for(device, records)
-    return engine_on(device, to_integer(graph))
+    engine = engine_on(device, to_integer(graph))
+    footprint.forget_weights(graph)
+    footprint.trim_heap()
+    return engine
 
 
 def open_device(target: str, threads: int | None, use_cache: bool) -> Device:
@@ -89,7 +95,8 @@ class Engine:
         self.threads = device.threads
         self._executable = load_graph(graph, device)
         self._sizes: dict[tuple[tuple[int, ...], ...], dict[str, int]] = {}
-        self._no_buffers = [None] * len(self.outputs)
+        self._dtypes = [(name, declared.dtype) for name, declared in self.inputs.items()]
+        self._no_buffers: list[Array | None] = [None] * len(self.outputs)
         self._lock = threading.Lock()
         _engines.add(self)
 
@@ -103,46 +110,92 @@ class Engine:
         self._run(feed, None, times)
         return times
 
-    def benchmark(self, feed: Feed, repeat: int = 20, warmup: int = 3) -> Timing:
-        if repeat < 1 or warmup < 0:
-            raise QuaverError("repeat must be at least 1, and warmup at least 0")
-        times = []
-        for _ in range(warmup + repeat):
+    def benchmark(
+        self,
+        feed: Feed,
+        repeat: int = 20,
+        warmup: int = 3,
+        *,
+        number: int = 1,
+        min_repeat_ms: float = 0,
+        end_to_end: bool = True,
+    ) -> Timing:
+        """Each of `repeat` results is the mean of at least `number` calls and `min_repeat_ms`.
+
+        With `end_to_end=False` only the kernels count: no checks, allocation or copies to a GPU.
+        """
+        if repeat < 1 or number < 1 or warmup < 0 or not 0 <= min_repeat_ms < math.inf:
+            raise QuaverError(
+                "repeat and number must be at least 1, and warmup and min_repeat_ms at least 0"
+            )
+
+        def call() -> float:
+            if not end_to_end:
+                return sum(kernel.seconds for kernel in self.profile(feed))
             started = time.perf_counter()
             self.run(feed)
-            times.append(time.perf_counter() - started)
-        kept = tuple(times[warmup:])
+            return time.perf_counter() - started
+
+        def result() -> float:
+            calls, total, until = 0, 0.0, time.perf_counter() + min_repeat_ms / 1e3
+            while calls < number or time.perf_counter() < until:
+                calls, total = calls + 1, total + call()
+            return total / calls
+
+        for _ in range(warmup):
+            self.run(feed)
+        kept = tuple(result() for _ in range(repeat))
         mean, median = statistics.fmean(kept), statistics.median(kept)
         return Timing(mean, median, min(kept), max(kept), statistics.pstdev(kept), kept)
 
     def _run(
         self, feed: Feed, out: Mapping[str, Array] | None, profile: list[KernelTime] | None
     ) -> dict[str, Array]:
-        arrays = feeds.gather_inputs(self.inputs, feed)
+        arrays = self._ready_inputs(feed)
+        if arrays is None:
+            arrays = feeds.gather_inputs(self.inputs, feed)
         shapes = tuple([array.shape for array in arrays])
         if (sizes := self._sizes.get(shapes)) is None:
             if len(self._sizes) >= _REMEMBERED_SHAPES:
                 self._sizes.clear()
             sizes = self._sizes[shapes] = feeds.bind_sizes(self.inputs, arrays)
-        buffers = self._check_buffers(out, arrays, sizes) if out else self._no_buffers
+        buffers = self._no_buffers if out is None else self._check_buffers(out, arrays, sizes)
         with self._lock:
             results = dict(zip(self.outputs, self._executable.run(arrays, sizes, buffers, profile)))
-        for name, buffer in (out or {}).items():
-            if results[name] is not buffer:
+        if out:
+            given = {name: x for name, x in zip(self.outputs, buffers) if x is not None}
+            for name, buffer in given.items():  # all first, so that a refusal writes to none
                 _check_shape(name, buffer, results[name].shape)
-                np.copyto(buffer, results[name])
-                results[name] = buffer
+            for name, buffer in given.items():
+                if results[name] is not buffer:
+                    np.copyto(buffer, results[name])
+            results.update(out)
         return results
+
+    def _ready_inputs(self, feed: Feed) -> list[Array] | None:
+        """A short cut for the usual feed, which needs neither conversion nor an error message."""
+        if type(feed) is not dict or len(feed) != len(self._dtypes):
+            return None
+        arrays = []
+        for name, dtype in self._dtypes:
+            array = feed.get(name)
+            if type(array) is not np.ndarray or array.dtype != dtype or not array.flags.carray:
+                return None
+            arrays.append(array)
+        return arrays
 
     def _check_buffers(
         self, out: Mapping[str, Array], inputs: list[Array], sizes: dict[str, int]
     ) -> list[Array | None]:
+        if not isinstance(out, Mapping):
+            raise InputError(f"`out` is a dict from output name to array, not {type(out).__name__}")
         taken = list(inputs)
-        for name, buffer in out.items():
+        buffers = {name: _view_of(given) for name, given in out.items()}
+        for name, buffer in buffers.items():
             if name not in self.outputs:
                 raise InputError(f"{name!r} is not an output; there are {', '.join(self.outputs)}")
             declared = self.outputs[name]
-            if not isinstance(buffer, np.ndarray) or buffer.dtype != declared.dtype:
+            if buffer is None or buffer.dtype != declared.dtype:
                 raise InputError(f"the buffer for {name!r} must be an array of {declared.dtype}")
             if not buffer.flags.carray:
                 raise InputError(f"the buffer for {name!r} must be writable and C-contiguous")
@@ -151,7 +204,7 @@ class Engine:
             if all(symbol.name in sizes for symbol in dims.symbols_in(declared.shape)):
                 _check_shape(name, buffer, dims.evaluate_shape(declared.shape, sizes))
             taken.append(buffer)
-        return [out.get(name) for name in self.outputs]
+        return [buffers.get(name) for name in self.outputs]
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -159,6 +212,17 @@ class Engine:
             for ends in (self.inputs, self.outputs)
         )
         return f"<Engine ({inputs}) -> ({outputs}) on {self.target}, {self.threads} threads>"
+
+
+def _view_of(given: Any) -> Array | None:
+    """An array over the caller's own memory; None if that would take a copy."""
+    if isinstance(given, np.ndarray):
+        return given
+    with contextlib.suppress(TypeError, ValueError, RuntimeError, BufferError):
+        if hasattr(given, "__dlpack__"):
+            return np.from_dlpack(given)
+        return np.asarray(given, copy=False)
+    return None
 
 
 def _check_shape(name: str, buffer: Array, shape: tuple[int, ...]) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from quaver.codegen import llvm, pages
+from quaver.codegen import footprint, llvm, pages
 from quaver.codegen.cpu import forward, kernel
-from quaver.codegen.cpu.dispatch import generate
+from quaver.codegen.cpu.launches import Launches
 from quaver.codegen.cpu.targets import Target
 from quaver.codegen.program import (
     Program,
@@ -37,24 +37,24 @@ def generate_program(graph: Graph, target: Target, tuned: Tuned | None = None) -
     lowered = lower(graph)
     fused = fuse(lowered, skip_padding=True)
     symbols = (*kernel.HEADER, *symbols_of(graph))
-    names: dict[str, str] = {}  # by source, so that layers of the same shape share one kernel
+    kernels = Launches(target, fused.views, symbols, tuned or {})
     launches, steps = [], []
     for step in fused.steps:
-        k = kernel.Kernel(target, step, fused.views, symbols)
-        generate(k, tuned or {})
-        name = names.setdefault(str(k.module), f"{kernel.NAME}_{len(names)}")
-        launches.append(
-            forward.Launch(name, list(k.buffers), k.task_count, k.scratch_bytes, k.may_fault)
-        )
-        steps.append(StepInfo.of(step, k.kind))
-    buffers = [buffer for launch in launches for buffer in launch.buffers]
+        launch, kind = kernels.add(step)
+        launches.append(launch)
+        steps.append(StepInfo.of(step, kind))
+    buffers = (buffer for launch in launches for buffer in launch.buffers)
     offsets, size = lay_out_constants(buffers, kernel.ALIGNMENT)
-    weights = pages.allocate(size)
-    copy_constants(list(offsets.items()), weights)
     conditions = conditions_of(graph, lowered)
     clock = 6 if "darwin" in target.triple else 1
-    sources = [source.replace(kernel.NAME, name) for source, name in names.items()]
-    sources.append(forward.Forward(launches, list(conditions), symbols, offsets, clock).source())
+    with footprint.short_lived():
+        entry = forward.Forward(launches, list(conditions), symbols, offsets, clock).source()
+    sources = [*kernels.sources, entry]
+    # From here only this list holds the packed weights, so each is freed once it is copied.
+    constants = list(offsets.items())
+    del kernels, launches, offsets
+    weights = pages.allocate(size)
+    copy_constants(constants, weights)
     labelled = tuple((label, condition) for condition, label in conditions.items())
     return Generated(sources, weights, symbols, labelled, tuple(steps))
 
