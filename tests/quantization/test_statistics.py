@@ -6,10 +6,12 @@ import pytest
 from small_networks import Net, cnn, encoder, fidelity, graph_of, padded, saved_bytes, sentences
 
 from quaver import Config, QuaverError, quantize
+from quaver.errors import InputError
 from quaver.ops import Quantize, build
 from quaver.quantization import QuantizationWarning, Statistics, collect_statistics, statistics
 from quaver.quantization.calibrators import kl_divergence, least_squares, percentile
 from quaver.quantization.histogram import Histogram
+from quaver.quantization.lengthen import long_samples
 
 BIN = 2**-7
 
@@ -113,6 +115,20 @@ def test_sentences_padded_on_the_right_give_the_same_file(tmp_path):
     feeds = sentences([3, 7, 10])
     alone = saved_bytes(quantize(encoder(), feeds), tmp_path)
     assert saved_bytes(quantize(encoder(), [padded(feeds, 16)]), tmp_path) == alone
+
+
+def test_short_sentences_are_joined_to_the_longest_length_that_the_model_takes():
+    def run(feed):
+        if feed["input_ids"].shape[1] > 300:
+            raise InputError("too long")
+
+    feeds = sentences([3, 7, 10, 2])
+    joined = long_samples(encoder(), feeds, run)
+    assert [x["input_ids"].shape for x in joined] == [(1, 256)] * 3
+    ends = joined[0]["input_ids"][0, [0, 1, -1]]
+    np.testing.assert_array_equal(ends, feeds[0]["input_ids"][0])
+    assert not long_samples(encoder(), sentences([200]), run)
+    assert not long_samples(encoder(length=12), sentences([12]), run)
 
 
 def test_values_that_are_not_finite():

@@ -1,14 +1,16 @@
 """Calibrates a plan. What it measures and rounds is kept, so that trying another mix is cheap."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from quaver.errors import QuaverError
-from quaver.ir import Array, Graph, Node
+from quaver.ir import Array, Feed, Graph, Node
 from quaver.ir.types import f32
 from quaver.ops import Clip
 from quaver.quantization import feedback, simulate
@@ -16,6 +18,7 @@ from quaver.quantization.activations import Encoding, static_encoding, wide_limi
 from quaver.quantization.annotate import Plan, Point, annotate
 from quaver.quantization.calibrators import clip_points
 from quaver.quantization.layers import Layer
+from quaver.quantization.lengthen import long_samples
 from quaver.quantization.observe import (
     MomentCounter,
     Moments,
@@ -37,7 +40,7 @@ from quaver.quantization.tails import Tail
 from quaver.quantization.worth import Worth
 
 _ROUNDING = "Rounding weights"
-_COVARIANCE_BYTES = 300 << 20  # held at once, beyond the size of the model's own weights
+_COVARIANCE_BYTES = 400 << 20  # held at once
 _HEAVY_CLIPPING = 0.01  # of a tensor's values
 
 
@@ -79,9 +82,15 @@ class Quantizer:
             self._tables[source] = simulate.table(source.value)
         return self._tables[source]
 
+    @cached_property
+    def _long_samples(self) -> list[Feed]:
+        samples = self.statistics.samples if self.statistics else ()
+        return long_samples(self.graph, samples, lambda feed: list(self.subject.probe(feed)))
+
     def _watch(self, counters: Sequence[MomentCounter | PatchCounter], doing: str) -> None:
         assert self.statistics is not None
-        for sample in self.progress(self.statistics.samples, doing) if counters else ():
+        samples = itertools.chain(self.statistics.samples, self._long_samples)
+        for sample in self.progress(samples, doing) if counters else ():
             for seen in self.subject.probe(sample):
                 for counter in counters:
                     if counter.node is seen.node:
@@ -195,8 +204,7 @@ class Quantizer:
             fits = groups == 1 and taps * channels <= feedback.DEEPEST
             return self.config.error_feedback and fits and not self._shares_weights(layer)
 
-        own = sum(node.value.nbytes for node in self.graph.nodes if node.value is not None)
-        return in_batches([layer for layer in layers if suits(layer)], _COVARIANCE_BYTES + own)
+        return in_batches([layer for layer in layers if suits(layer)], _COVARIANCE_BYTES)
 
     def weights(self, plan: Plan) -> dict[Node, Rounded]:
         layers = [
