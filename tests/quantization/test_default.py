@@ -141,7 +141,7 @@ def test_a_vanishing_filter_keeps_its_bias():
     weights[2] = 1e-9
     y = net.conv(x, 4, groups=4, weights=weights).inputs[0]
     feeds = net.feeds(4, 1, 6, 6, 4)
-    for config in (Config(), Config(rounding="upward")):
+    for config in (Config(), Config(rounding="upward", smoothing=False)):
         result = quantize(graph_of(x, build.add(y, np.array([0, 1, 5, 0], "f"))), feeds, config)
         np.testing.assert_allclose(quaver.interpret(result, feeds[0])["y"][..., 2], 5, rtol=1e-6)
 

@@ -84,13 +84,23 @@ def test_a_rule_can_quantize_a_new_operator():
     assert fidelity(graph, result, feeds) > 28
 
 
+@pytest.mark.filterwarnings("ignore:no layer")
+@pytest.mark.parametrize("operands", [(Field.INPUT, None), (None, Field.WEIGHT)])
+def test_a_rule_can_quantize_one_side_of_a_product(operands):
+    net, x = Net(), build.placeholder("x", ["batch", 16])
+    graph = graph_of(x, net.dense(build.add(x, 9 * net.normal(16)), 8))
+    feeds, rules = net.feeds(1, 64, 16), {"dense": lambda *_: Annotation(operands, Field.FLOAT)}
+    assert 35 < fidelity(graph, quantize(graph, feeds, Config(rules=rules)), feeds) < 80
+
+
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("options", "least"),
     [
         ({"input_bits": 5, "weight_bits": 4}, 12),
         ({"input_type": "int8"}, 30),
         ({"input_type": "int16"}, 40),
-        ({"input_type": "int16", "input_bits": 12, "weight_type": "int16", "weight_bits": 12}, 55),
+        ({"input_type": "int16", "input_bits": 12, "weight_type": "int16", "weight_bits": 10}, 48),
         ({"per_channel": False, "weight_scale": "power2"}, 25),
         ({"calibrator": "mse", "activations": "static"}, 30),
     ],

@@ -30,8 +30,11 @@ class Encoding:
         return x if shift is None else build.add(x, -shift * factor)
 
     def restored(self, x: Node) -> Node:
-        """Undoes `smoothed`, for a reader without weights to do it. Only rows are shifted."""
-        return x if self.smoothing is None else build.mul(x, 1 / self.smoothing.factor)
+        """Undoes `smoothed`, for a reader without rounded weights to do it."""
+        if self.smoothing is None:
+            return x
+        x = build.mul(x, 1 / self.smoothing.factor)
+        return x if self.smoothing.shift is None else build.add(x, self.smoothing.shift)
 
     def round_trip(self, x: Node) -> Node:
         """The smoothed tensor, quantized and dequantized."""

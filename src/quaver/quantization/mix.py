@@ -34,7 +34,7 @@ def read_mix(path: Path) -> dict[str, str]:
         raise QuaverError(f"{path} is not a mix file; --save-mix writes one")
     if document.get("version") != FORMAT_VERSION:
         raise QuaverError(
-            f"{path} has format version {document.get('version')} and this Quaver reads "
+            f"{path} has format version {document.get('version')!r} and this Quaver reads "
             f"{FORMAT_VERSION}; upgrade Quaver"
         )
     return dict(document["layers"])
