@@ -45,7 +45,7 @@ def engine_of(quantized, classifier, threads=1):
     engine = quaver.compile(graph_of(quantized, classifier), threads=threads)
     kinds = [kernel.kind for kernel in engine.profile(sentences(3))]
     assert any("i8" in kind or "i16" in kind for kind in kinds) == quantized
-    assert "LiveTokens" in kinds  # an encoder, too, skips its last layer's masked keys
+    assert "LiveTokens" in kinds  # an encoder, too, skips its masked keys and values
     return engine
 
 

@@ -10,10 +10,8 @@ import typer
 
 from quaver.cli import options
 from quaver.cli.console import note, one_line, print_json, print_table, progress
-from quaver.errors import QuaverError
 
 if TYPE_CHECKING:
-    from quaver.ir import Graph
     from quaver.tune import Outcome, Task
 
 
@@ -30,10 +28,7 @@ def command(
         typer.Option(metavar="FILE", help="Default: the file that `compile` reads by itself."),
     ] = None,
     batch: options.BatchSize = None,
-    length: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="Other free sizes: 128, or 224 for pictures."),
-    ] = None,
+    length: options.Length = None,
     list_only: Annotated[
         bool, typer.Option("--list", help="List the distinct kernels, and measure nothing.")
     ] = False,
@@ -50,7 +45,7 @@ def command(
     from quaver.tune import extract_tasks, tune
 
     graph = options.load_to_run(model, shape)
-    shapes = _shapes(graph, batch, length)
+    shapes = {name: x.shape for name, x in options.made_up_feed(graph, batch, length).items()}
     if list_only:
         _print_tasks(extract_tasks(graph, target, shapes), as_json)
         return
@@ -69,18 +64,6 @@ def command(
     _print_outcome(outcome, as_json)
     if records:
         note(one_line(f"To apply them, set QUAVER_TUNING_RECORDS={records}"))
-
-
-def _shapes(graph: "Graph", batch: int | None, length: int | None) -> dict[str, tuple[int, ...]]:
-    from quaver.data.synthetic import synthetic_feed
-
-    inputs = {name: node.type for name, node in graph.inputs.items()}
-    shapes = {name: x.shape for name, x in synthetic_feed(inputs, batch or 1, length).items()}
-    for flag, size, axes in (("--batch", batch, slice(1)), ("--length", length, slice(1, None))):
-        if size is not None and not any(size in x[axes] for x in shapes.values()):
-            taken = ", ".join(map(str, inputs.values()))
-            raise QuaverError(f"{flag} {size} does not apply: the model takes {taken}")
-    return shapes
 
 
 @contextlib.contextmanager

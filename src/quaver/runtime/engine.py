@@ -1,14 +1,11 @@
 """A compiled model."""
 
 import contextlib
-import math
 import os
-import statistics
 import threading
 import time
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
@@ -24,6 +21,7 @@ from quaver.runtime.device import Device, KernelTime
 from quaver.runtime.records import Location, tuned_for
 from quaver.runtime.stages import load_graph
 from quaver.runtime.threads import available_cores
+from quaver.runtime.timing import Timing, time_calls
 
 __all__ = ["Engine", "KernelTime", "Timing", "compile"]
 
@@ -72,18 +70,6 @@ def engine_on(device: Device, graph: Graph) -> "Engine":
     return kind(graph, device)
 
 
-@dataclass(frozen=True)
-class Timing:
-    """Seconds for one call."""
-
-    mean: float
-    median: float
-    min: float
-    max: float
-    std: float
-    results: tuple[float, ...]
-
-
 class Engine:
     """Runs a model at any input sizes. Calls from several threads take turns."""
 
@@ -124,10 +110,6 @@ class Engine:
 
         With `end_to_end=False` only the kernels count: no checks, allocation or copies to a GPU.
         """
-        if repeat < 1 or number < 1 or warmup < 0 or not 0 <= min_repeat_ms < math.inf:
-            raise QuaverError(
-                "repeat and number must be at least 1, and warmup and min_repeat_ms at least 0"
-            )
 
         def call() -> float:
             if not end_to_end:
@@ -136,17 +118,7 @@ class Engine:
             self.run(feed)
             return time.perf_counter() - started
 
-        def result() -> float:
-            calls, total, until = 0, 0.0, time.perf_counter() + min_repeat_ms / 1e3
-            while calls < number or time.perf_counter() < until:
-                calls, total = calls + 1, total + call()
-            return total / calls
-
-        for _ in range(warmup):
-            self.run(feed)
-        kept = tuple(result() for _ in range(repeat))
-        mean, median = statistics.fmean(kept), statistics.median(kept)
-        return Timing(mean, median, min(kept), max(kept), statistics.pstdev(kept), kept)
+        return time_calls(call, repeat, warmup, number, min_repeat_ms)
 
     def _run(
         self, feed: Feed, out: Mapping[str, Array] | None, profile: list[KernelTime] | None
