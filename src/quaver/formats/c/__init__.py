@@ -6,7 +6,8 @@ from pathlib import Path
 from quaver.codegen.cpu import team
 from quaver.codegen.cpu.compiler import generate_program, object_code
 from quaver.codegen.cpu.support import is_native
-from quaver.codegen.cpu.targets import export_target
+from quaver.codegen.cpu.targets import Target, export_target
+from quaver.codegen.tuned import Tuned
 from quaver.errors import ModelError, QuaverError
 from quaver.formats.c import api, processor, texts
 from quaver.formats.c.folder import check_folder, write_folder
@@ -14,6 +15,8 @@ from quaver.formats.c.tensors import check_signature
 from quaver.ir import Graph
 from quaver.passes.integer import to_integer
 from quaver.passes.partition import partition
+from quaver.runtime.engine import open_device
+from quaver.runtime.records import tuned_for
 
 __all__ = ["export_c", "name_from"]
 
@@ -42,7 +45,7 @@ def export_c(
     graph = to_integer(graph)
     _refuse_host_operators(graph)
     check_signature(graph)
-    program = generate_program(graph, cpu)
+    program = generate_program(graph, cpu, _tuned_here(cpu))
     interface = api.Interface(f"quaver_{name}", graph, program, cpu)
     sources = [*program.sources, team.source(cpu), *processor.sources(cpu), interface.source()]
     binaries = {
@@ -55,6 +58,15 @@ def export_c(
 def name_from(text: str) -> str:
     """A name that `export_c` accepts, made from any text."""
     return "_".join(re.findall(r"[a-z0-9]+", text.lower())) or "model"
+
+
+def _tuned_here(target: Target) -> Tuned:
+    """What `quaver tune` found for the target on this machine, which the engine would use too."""
+    try:
+        device = open_device(f"cpu:{target.name}", None, use_cache=False)
+    except QuaverError:  # the target does not run here
+        return {}
+    return tuned_for(device, True)
 
 
 def _refuse_host_operators(graph: Graph) -> None:
