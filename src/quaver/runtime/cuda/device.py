@@ -1,0 +1,66 @@
+"""A GPU as one of the engine's devices."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from quaver.codegen.cuda import compiler
+from quaver.codegen.cuda.architecture import Architecture
+from quaver.errors import QuaverError
+from quaver.ir import Graph, Node, serial
+from quaver.ir.types import i8, u8
+from quaver.ops import MatMul, build
+from quaver.runtime import cache
+from quaver.runtime.cuda.driver import Gpu
+from quaver.runtime.cuda.executable import Arena, CudaExecutable
+from quaver.runtime.device import KernelTime
+
+_TRIAL_SHAPE = (1024, 1024, 1024)  # rows, depth and columns
+_TRIAL_RUNS = 5
+_faster: dict[str, Architecture] = {}  # by the model of GPU
+
+
+class Cuda:
+    """One engine's stream and arena, which its stages share."""
+
+    def __init__(self, target: str, use_cache: bool) -> None:
+        if not (found := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", target)):
+            raise QuaverError(
+                f"unknown target {target!r}; a GPU is 'cuda', or 'cuda:N' for the one numbered N"
+            )
+        self.gpu = Gpu(int(found[1] or 0))
+        self.name = f"cuda:{self.gpu.ordinal}"
+        self.threads = 1  # of the host
+        self.use_cache = use_cache
+        self.arena = Arena(self.gpu)
+        self.architecture = Architecture.of(self.gpu.capability)
+        # The GTX 16 series reports sm_75 and accepts mma, but has no tensor cores to run it on.
+        if self.architecture.capability == 75:
+            if self.gpu.model not in _faster:
+                both = [replace(self.architecture, tensor_cores=x) for x in (True, False)]
+                _faster[self.gpu.model] = min(both, key=self._trial_seconds)
+            self.architecture = _faster[self.gpu.model]
+
+    def is_native(self, node: Node) -> bool:
+        return compiler.is_native(node)
+
+    def load(self, graph: Graph) -> CudaExecutable:
+        return self._load(graph, self.architecture)
+
+    def _load(self, graph: Graph, architecture: Architecture) -> CudaExecutable:
+        if self.use_cache:
+            key = f"{architecture} {serial.digest(graph)}"
+            program = cache.cached(key, lambda: compiler.compile_program(graph, architecture))
+        else:
+            program = compiler.compile_program(graph, architecture)
+        return CudaExecutable(self.gpu, self.arena, graph, program)
+
+    def _trial_seconds(self, architecture: Architecture) -> float:
+        x = build.placeholder("x", _TRIAL_SHAPE[:2], u8)
+        product = MatMul()(x, build.constant(np.ones(_TRIAL_SHAPE[1:], i8)))
+        executable = self._load(Graph.of([x], {"y": product}), architecture)
+        times: list[KernelTime] = []
+        for _ in range(_TRIAL_RUNS):
+            executable.run([np.ones(_TRIAL_SHAPE[:2], u8)], {}, [None], times)
+        return min(time.seconds for time in times)

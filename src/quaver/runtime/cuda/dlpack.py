@@ -1,0 +1,80 @@
+"""Borrows other libraries' GPU tensors through DLPack, without a copy."""
+
+import ctypes
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from quaver.errors import InputError
+from quaver.ir import DType
+from quaver.ir.types import DTYPES
+
+_ON_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged
+_KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_contents = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@dataclass(frozen=True)
+class GpuTensor:
+    """A C-contiguous tensor in the GPU's memory."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: DType
+    capsule: Any  # left unconsumed, so that dropping it lets the owner go
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def overlaps(self, other: "GpuTensor") -> bool:
+        end = min(self.address + self.nbytes, other.address + other.nbytes)
+        return max(self.address, other.address) < end
+
+
+def is_on_gpu(given: Any) -> bool:
+    return hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] in _ON_GPU
+
+
+def borrow(given: Any, label: str, dtype: DType, ordinal: int, stream: int) -> GpuTensor:
+    """The owner makes `stream` wait for whatever is still writing the tensor."""
+    if (home := given.__dlpack_device__()[1]) != ordinal:
+        raise InputError(f"{label} is on GPU {home}, but the engine is on GPU {ordinal}")
+    try:
+        capsule = given.__dlpack__(stream=stream)
+        tensor = _contents(capsule, b"dltensor").contents
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise InputError(f"{label} cannot be shared through DLPack: {error}") from None
+    found = (_KINDS.get(tensor.code), tensor.bits * tensor.lanes // 8)
+    if found != (dtype.kind, dtype.itemsize):
+        actual = next((t for t in DTYPES if (t.kind, t.itemsize) == found), "of an unknown type")
+        raise InputError(f"{label} is {actual}, but must be {dtype}")
+    shape = tuple(tensor.shape[axis] for axis in range(tensor.ndim))
+    if tensor.strides and 0 not in shape:
+        for axis, size in enumerate(shape):
+            if size != 1 and tensor.strides[axis] != math.prod(shape[axis + 1 :]):
+                raise InputError(f"{label} is on the GPU, so it must be C-contiguous")
+    return GpuTensor((tensor.data or 0) + tensor.byte_offset, shape, dtype, capsule)

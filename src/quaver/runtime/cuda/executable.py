@@ -1,0 +1,192 @@
+"""Runs a compiled program on a GPU."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from quaver.codegen.cuda.access import VECTOR_BYTES
+from quaver.codegen.cuda.plan import ALIGNMENT, FAULT_BYTES, MOST_ELEMENTS, Launch, Place, Plan
+from quaver.codegen.program import Program
+from quaver.errors import InputError, QuaverError
+from quaver.ir import Array, Graph, Sizes, dims, feeds
+from quaver.ops.movement import index_error
+from quaver.runtime.cuda.dlpack import GpuTensor
+from quaver.runtime.cuda.driver import Call, Gpu, Owned, Span
+from quaver.runtime.device import KernelTime
+
+Tensor: TypeAlias = Array | GpuTensor
+
+_REMEMBERED_PASSES = 64
+
+
+class Arena:
+    """The GPU memory for intermediate tensors and for copies of the caller's. It only grows."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._memory: Owned | None = None
+        self._size = 0
+
+    def reserve(self, size: int) -> int:
+        if self._memory is None or size > self._size:
+            self._memory = None  # first, so that the old and the new need not both fit
+            self._memory, self._size = self._gpu.allocate(size), size
+        return int(self._memory.handle)
+
+
+@dataclass
+class _Pass:
+    """All that follows from the sizes, and from where the caller's tensors are."""
+
+    arena: int
+    arena_bytes: int
+    ends: list[int]  # where the kernels find the inputs and the outputs
+    faults: Span
+    calls: list[Call]
+    kinds: list[str]
+    graph: Owned | None = None
+    has_run: bool = False
+
+
+def choose(launches: Sequence[Launch], sizes: Sizes, multiprocessors: int) -> Launch:
+    """The first launch that occupies most of the GPU, or else the last."""
+    busy = (x for x in launches if 3 * dims.evaluate(x.blocks, sizes) >= 2 * multiprocessors)
+    return next(busy, launches[-1])
+
+
+class CudaExecutable:
+    def __init__(self, gpu: Gpu, arena: Arena, graph: Graph, program: Program) -> None:
+        self.gpu, self.arena = gpu, arena
+        self.plan = Plan.decode(program.code)
+        self.symbols, self.steps = program.symbols, program.steps
+        self.conditions = program.conditions
+        self.output_types = [node.type for node in graph.outputs.values()]
+        self._passes: dict[Any, _Pass] = {}
+        with gpu.current():
+            self._weights = gpu.allocate(program.weights.nbytes)
+            gpu.upload(self._weights.handle, program.weights)
+            gpu.wait()
+            self._kernels = {name: gpu.load(ptx, name) for name, ptx in self.plan.kernels.items()}
+
+    def _check(self, sizes: Sizes) -> None:
+        for label, condition in self.conditions:
+            if not condition.holds(sizes):
+                raise feeds.unmet(label, condition, sizes)
+        for label, size in self.plan.tensor_sizes:
+            if (count := dims.evaluate(size, sizes)) > MOST_ELEMENTS:
+                raise InputError(
+                    f"{label} would have {count:,} elements, and a tensor on a GPU may have "
+                    f"{MOST_ELEMENTS:,}; try a smaller batch"
+                )
+
+    def _prepare(self, sizes: Sizes, tensors: Sequence[Tensor]) -> _Pass:
+        plan = self.plan
+        # The arena: the fault records, the slots, and room for the caller's tensors that need it.
+        lengths = [FAULT_BYTES * len(plan.faults)]
+        lengths += [max(dims.evaluate_shape(tenants, sizes)) for tenants in plan.slots]
+        lengths += [0 if _in_place(x) else x.nbytes for x in tensors]
+        *offsets, total = itertools.accumulate((n + -n % ALIGNMENT for n in lengths), initial=0)
+        arena = self.arena.reserve(total)
+        faults, *slots = (arena + offset for offset in offsets)
+        ends = [_in_place(x) or room for x, room in zip(tensors, slots[len(plan.slots) :])]
+
+        def span(place: Place) -> Span:
+            size = dims.evaluate(place.size, sizes)
+            if place.space in ("caller", "arena"):
+                return Span((ends if place.space == "caller" else slots)[place.at], size)
+            return Span(
+                (faults if place.space == "faults" else self._weights.handle) + place.at, size
+            )
+
+        launches = [choose(step, sizes, self.gpu.multiprocessors) for step in plan.steps]
+        calls = [
+            Call(
+                self._kernels[launch.kernel][1],
+                dims.evaluate(launch.blocks, sizes),
+                launch.threads,
+                tuple(map(span, launch.tensors)),
+                dims.evaluate_shape(launch.sizes, sizes),
+            )
+            for launch in launches
+        ]
+        kinds = [launch.kind for launch in launches]
+        return _Pass(arena, total, ends, Span(faults, lengths[0]), calls, kinds)
+
+    def _pass(self, numbers: tuple[int, ...], sizes: Sizes, tensors: Sequence[Tensor]) -> _Pass:
+        key = (numbers, *map(_in_place, tensors))
+        known = self._passes.pop(key, None)
+        if known is None or known.arena != self.arena.reserve(known.arena_bytes):
+            known = self._prepare(sizes, tensors)
+        self._passes[key] = known  # last, as the most recently used
+        if len(self._passes) > _REMEMBERED_PASSES:
+            del self._passes[next(iter(self._passes))]
+        return known
+
+    def run(
+        self,
+        inputs: Sequence[Any],
+        sizes: Sizes,
+        outputs: Sequence[Any],
+        profile: list[KernelTime] | None,
+    ) -> list[Any]:
+        """Inputs and outputs may be arrays or `GpuTensor`s."""
+        numbers = tuple([sizes[name] for name in self.symbols])
+        if not any(key[0] == numbers for key in reversed(self._passes)):
+            self._check(sizes)
+        results = self._results(outputs, sizes)
+        gpu, records = self.gpu, np.zeros((len(self.plan.faults), 2), np.int64)
+        with gpu.current():
+            this = self._pass(numbers, sizes, [*inputs, *results])
+            for x, address in zip(inputs, this.ends):
+                if not isinstance(x, GpuTensor):
+                    gpu.upload(address, x)
+                elif x.address != address:
+                    gpu.copy(address, x.address, x.nbytes)
+            gpu.clear(this.faults)
+            if profile is None:
+                self._launch(this)
+            else:
+                for step, kind, seconds in zip(self.steps, this.kinds, gpu.timed(this.calls)):
+                    work = dims.evaluate(step.multiply_adds, sizes)
+                    profile.append(KernelTime(step.label, kind, step.sources, seconds, work))
+            for y, address in zip(results, this.ends[len(inputs) :]):
+                if not isinstance(y, GpuTensor):
+                    gpu.download(y, address)
+                elif y.address != address:
+                    gpu.copy(y.address, address, y.nbytes)
+            gpu.download(records, this.faults.address)
+            gpu.wait()
+        for fault, (happened, index) in zip(self.plan.faults, records.tolist()):
+            if happened:
+                error = index_error(index, dims.evaluate(fault.size, sizes))
+                raise InputError(f"{self.steps[fault.step].label}: {error}")
+        return results
+
+    def _results(self, outputs: Sequence[Tensor | None], sizes: Sizes) -> list[Tensor]:
+        shapes = [dims.evaluate_shape(output.shape, sizes) for output in self.output_types]
+        try:
+            return [
+                given if given is not None and given.shape == shape else np.empty(shape, x.dtype)
+                for given, shape, x in zip(outputs, shapes, self.output_types)
+            ]
+        except MemoryError as error:
+            raise QuaverError(f"{error}; try smaller inputs") from None
+
+    def _launch(self, this: _Pass) -> None:
+        """A graph costs more to build than one pass saves, so it waits for the second."""
+        if this.has_run:
+            this.graph = this.graph or self.gpu.record(this.calls)
+            self.gpu.replay(this.graph)
+            return
+        this.has_run = True
+        for call in this.calls:
+            self.gpu.launch(call)
+
+
+def _in_place(tensor: Tensor) -> int:
+    """The tensor's address, if kernels can use it where it is; else 0."""
+    address = tensor.address if isinstance(tensor, GpuTensor) else 0
+    return 0 if address % VECTOR_BYTES else address
