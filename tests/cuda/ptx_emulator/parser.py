@@ -38,7 +38,7 @@ class Kernel:
 _STATEMENT = re.compile(r"\s*(?:([$\w]+):(?!:)|[{}]|([^;]+);)")
 _INSTRUCTION = re.compile(r"(?:@(\S+)\s+)?(\S+)\s*(.*)", re.S)
 _OPERAND = re.compile(r"\{([^}]*)\}|([^,\s][^,]*)")
-_SHARED = re.compile(r"\.shared \.align (\d+) \.b8 ([\w$]+)\[(\d+)\]")
+_SHARED = re.compile(r"\.shared \.align (\d+) \.[bfsu](\d+) ([\w$]+)(?:\[(\d+)\])?")
 
 
 def parse(ptx):
@@ -47,9 +47,10 @@ def parse(ptx):
     name, parameters, directives, body = entry.groups()
     threads = re.search(r"\.reqntid (\d+)", directives)
     shared, end = {}, 0
-    for alignment, variable, size in _SHARED.findall(ptx):
+    for alignment, bits, variable, count in _SHARED.findall(ptx):
+        size = int(bits) // 8 * int(count or 1)
         address = end + SHARED_GAP + -(end + SHARED_GAP) % int(alignment)
-        shared[variable], end = (address, int(size)), address + int(size)
+        shared[variable], end = (address, size), address + size
     if sum(size for _, size in shared.values()) > SHARED_BYTES:
         raise Fault(f"{name} declares too much shared memory")
     instructions, labels = [], {}

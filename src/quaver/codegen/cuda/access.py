@@ -31,7 +31,8 @@ class AlignedStrided(Strided):
     def _alignment(self, lanes: int) -> int:
         return min(lanes * self.base.dtype.itemsize, VECTOR_BYTES)
 
-    def load(self, indices: Sequence[Index], lanes: int = 1) -> Value:
+    def load(self, indices: Sequence[Index], lanes: int = 1, along: int = -1) -> Value:
+        assert along == -1
         if self.aligned_lanes(lanes) == lanes:
             return self.address(indices).load(lanes, self._alignment(lanes))
         if any(s == 0 and common_factor(lanes, size) == lanes for size, s in self.groups[-1][-1:]):

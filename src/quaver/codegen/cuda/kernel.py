@@ -129,9 +129,6 @@ class Kernel(Builder):
     def barrier(self) -> None:
         self.perform("llvm.nvvm.barrier.cta.sync.aligned.all", self.index(0))
 
-    def either(self, condition: Value, first: Pointer, second: Pointer) -> Pointer:
-        return Pointer(self, self.ir.select(condition.ir, first.ir, second.ir), first.dtype)
-
     def fault(self, index: Value, size: Dim) -> None:
         """Reports an index out of range. The host reads (1, index) back after the pass."""
         self.fault_record = self.fault_record or (Buffer(TensorType(u64, (2,))), size)

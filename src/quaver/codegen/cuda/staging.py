@@ -90,10 +90,10 @@ class Stager:
         k, (pointer, inside) = self.k, line(position)
         real = k.index(0) == 0
         if inside is not None:
-            pointer, real = k.either(inside, pointer, self.padding), inside
+            pointer, real = k.choose(inside, pointer, self.padding), inside
         if common_factor(self.span, self.source.depth) != self.span:
             within = position < k.dim(self.source.depth)
-            pointer, real = k.either(within, pointer, self.nothing), real & within
+            pointer, real = k.choose(within, pointer, self.nothing), real & within
         return pointer, real
 
     def _load(self, line: Line, position: Value) -> Value:

@@ -1,0 +1,108 @@
+"""Feeds and buffers that are already on the GPU."""
+
+import ctypes
+
+import numpy as np
+import pytest
+from engine.test_kernels import normal
+from ptx_emulator.driver import Driver
+from rig import ON_GPU, emulated, engine_for
+
+import quaver
+from quaver.errors import InputError
+from quaver.ir import Graph
+from quaver.ops import build
+
+_contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Resident:
+    """An array in the emulator's memory. NumPy writes its capsule, all but the address."""
+
+    def __init__(self, gpu, array, offset=0, device=0):
+        self.array, self.device, self.streams = array, device, []
+        self.tensor = gpu.tensor(gpu.allocate(array.nbytes + offset) + offset, array.nbytes)
+        self.values = self.tensor.data.view(array.dtype).reshape(array.shape)
+        self.values[...], self.tensor.written[:] = array, True
+
+    def __dlpack_device__(self):
+        return 2, self.device
+
+    def __dlpack__(self, *, stream=None):
+        self.streams.append(stream)
+        capsule = self.array.__dlpack__()
+        ctypes.c_uint64.from_address(_contents(capsule, b"dltensor")).value = self.tensor.address
+        return capsule
+
+
+def model(through_host=False):
+    x, y = (build.placeholder(name, ["rows", 8]) for name in "xy")
+    doubled = build.cast(
+        build.mul(build.cast(x, np.dtype("f8" if through_host else "f4")), 2), x.dtype
+    )
+    return Graph.of([x, y], {"sum": build.add(doubled, y), "product": build.mul(x, y)})
+
+
+X, Y = normal(3, 8), normal(3, 8, seed=1)
+
+
+def test_resident_tensors_are_used_where_they_are():
+    with emulated(Driver()) as gpu:
+        engine = engine_for(model())
+        before = gpu.calls.copy()
+        for scale in (1, 2):  # new addresses, which a replayed graph must follow
+            feed = {"x": Resident(gpu, X * scale), "y": Resident(gpu, Y)}
+            out = {name: Resident(gpu, np.zeros_like(X)) for name in engine.outputs}
+            for _ in range(2):
+                assert engine.run(feed, out) == out
+                assert (out["sum"].values == 2 * scale * X + Y).all()
+                out["sum"].values[:] = 0
+        assert not [name for name in gpu.calls - before if "Memcpy" in name]
+        assert isinstance(gpu.objects[feed["x"].streams[0]], list)  # the engine's own stream
+
+
+@pytest.mark.parametrize("through_host", [False, True])
+def test_misaligned_and_host_tensors_mix(through_host):
+    with emulated(Driver()) as gpu:
+        out = {"product": Resident(gpu, np.zeros_like(X), offset=4), "sum": np.zeros_like(X)}
+        engine = engine_for(model(through_host))
+        results = engine.run({"x": Resident(gpu, X, offset=8), "y": Y}, out)
+        assert all(results[name] is out[name] for name in out)
+        assert (out["sum"] == 2 * X + Y).all() and (out["product"].values == X * Y).all()
+        assert (engine.run({"x": X, "y": Resident(gpu, Y)})["sum"] == 2 * X + Y).all()
+
+
+@pytest.mark.parametrize(
+    ("array", "device", "complaint"),
+    [
+        (X.astype("f2"), 0, "is float16, but must be float32"),
+        (np.asfortranarray(X), 0, "must be C-contiguous"),
+        (X, 1, "on GPU 1, but the engine is on GPU 0"),
+        (normal(3, 4), 0, r"has shape \[3, 4\]"),
+    ],
+)
+def test_tensors_that_do_not_fit(array, device, complaint):
+    with emulated(Driver()) as gpu:
+        engine, bad = engine_for(model()), Resident(gpu, array, device=device)
+        with pytest.raises(InputError, match=f"input 'x'.* {complaint}"):
+            engine.run({"x": bad, "y": Y})
+        with pytest.raises(InputError, match=f"buffer for 'sum'.* {complaint}"):
+            engine.run({"x": X, "y": Y}, {"sum": bad})
+
+
+def test_a_buffer_may_not_be_an_input():
+    with emulated(Driver()) as gpu, pytest.raises(InputError, match="overlaps"):
+        x = Resident(gpu, X)
+        engine_for(model()).run({"x": x, "y": Y}, {"sum": x})
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU, and QUAVER_TEST_GPU=1")
+def test_pytorch_tensors():
+    torch = pytest.importorskip("torch")
+    engine = quaver.compile(model(), "cuda")
+    x, y = (torch.from_numpy(array).cuda() for array in (X, Y))
+    for scale in (1, 2, 3):
+        total = engine.run({"x": x * scale, "y": y}, {"sum": torch.empty_like(x)})["sum"]
+        assert (total.cpu().numpy() == 2 * (X * scale) + Y).all()
