@@ -1,7 +1,6 @@
 """Engines on the emulator, or with QUAVER_TEST_GPU=1 on the first real GPU."""
 
 import contextlib
-import functools
 import os
 from unittest import mock
 
@@ -10,7 +9,6 @@ import pytest
 from ptx_emulator.driver import Driver
 
 import quaver
-from quaver.codegen.cuda import compiler
 from quaver.codegen.cuda.architecture import Architecture
 from quaver.runtime.cuda import Cuda, CudaEngine, driver
 
@@ -42,11 +40,8 @@ def engine_for(graph, capability=80, tile=None):
     if device.gpu.capability < capability:
         pytest.skip(f"the GPU is older than sm_{capability}")
     device.architecture = Architecture.of(capability)
-    compile_program = compiler.compile_program
-    if tile is not None:
-        compile_program = functools.partial(compile_program, tiles=tile)
-    with mock.patch.object(compiler, "compile_program", compile_program):
-        return CudaEngine(quaver.to_integer(graph), device)
+    device._tiles = tile or device._tiles
+    return CudaEngine(quaver.to_integer(graph), device)
 
 
 def run(graph, feed, capability=80, tile=None, **options):

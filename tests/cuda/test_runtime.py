@@ -16,7 +16,7 @@ from quaver.codegen.cuda import compiler
 from quaver.errors import InputError, QuaverError
 from quaver.ir import Graph
 from quaver.ops import Gather, Slice, Softmax, build
-from quaver.runtime.cuda import Cuda, CudaEngine, device
+from quaver.runtime.cuda import Cuda, device
 
 
 def two_steps():
@@ -26,7 +26,7 @@ def two_steps():
 
 
 def compiled(graph, target="cuda", cache=True):
-    return CudaEngine(quaver.to_integer(graph), Cuda(target, cache))
+    return quaver.compile(graph, target, cache=cache)
 
 
 def assert_right(engine, graph, rows, seed=0):

@@ -1,5 +1,6 @@
 """A GPU as one of the engine's devices."""
 
+import json
 import re
 from dataclasses import replace
 
@@ -7,6 +8,10 @@ import numpy as np
 
 from quaver.codegen.cuda import compiler
 from quaver.codegen.cuda.architecture import Architecture
+from quaver.codegen.cuda.product import GpuProduct
+from quaver.codegen.cuda.tiles import Tile, candidates, default_tiles
+from quaver.codegen.program import Program
+from quaver.codegen.tuned import Tuned, recorded, task_key
 from quaver.errors import QuaverError
 from quaver.ir import Graph, Node, serial
 from quaver.ir.types import i8, u8
@@ -33,6 +38,7 @@ class Cuda:
         self.name = f"cuda:{self.gpu.ordinal}"
         self.threads = 1  # of the host
         self.use_cache = use_cache
+        self.tuned: Tuned = {}
         self.arena = Arena(self.gpu)
         self.architecture = Architecture.of(self.gpu.capability)
         # The GTX 16 series reports sm_75 and accepts mma, but has no tensor cores to run it on.
@@ -42,6 +48,10 @@ class Cuda:
                 _faster[self.gpu.model] = min(both, key=self._trial_seconds)
             self.architecture = _faster[self.gpu.model]
 
+    @property
+    def processor(self) -> str:
+        return self.gpu.model
+
     def is_native(self, node: Node) -> bool:
         return compiler.is_native(node)
 
@@ -49,12 +59,17 @@ class Cuda:
         return self._load(graph, self.architecture)
 
     def _load(self, graph: Graph, architecture: Architecture) -> CudaExecutable:
-        if self.use_cache:
-            key = f"{architecture} {serial.digest(graph)}"
-            program = cache.cached(key, lambda: compiler.compile_program(graph, architecture))
-        else:
-            program = compiler.compile_program(graph, architecture)
-        return CudaExecutable(self.gpu, self.arena, graph, program)
+        def compiled() -> Program:
+            return compiler.compile_program(graph, architecture, self._tiles)
+
+        if not self.use_cache:
+            return CudaExecutable(self.gpu, self.arena, graph, compiled())
+        key = f"{architecture} {json.dumps(self.tuned, sort_keys=True)} {serial.digest(graph)}"
+        return CudaExecutable(self.gpu, self.arena, graph, cache.cached(key, compiled))
+
+    def _tiles(self, product: GpuProduct, architecture: Architecture) -> list[Tile]:
+        tile = recorded(self.tuned, task_key(product), candidates(product, architecture))
+        return [tile] if tile else default_tiles(product, architecture)
 
     def _trial_seconds(self, architecture: Architecture) -> float:
         x = build.placeholder("x", _TRIAL_SHAPE[:2], u8)
