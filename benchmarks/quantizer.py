@@ -72,7 +72,8 @@ def calibrators(path, graph, samples, count):
     scored, feeds = samples.split(min(count, len(samples) // 2))
     static = {"activations": "static", "attention": True}
     found, rows = collect_statistics(graph, feeds, quaver.Config(**static)), []
-    plain = {"smoothing": False, "error_feedback": False, "safeguard": None, "accumulator": "int32"}
+    plain = dict.fromkeys(("smoothing", "error_feedback", "bias_correction"), False)
+    plain |= {"safeguard": None, "accumulator": "int32"}
     configs = {
         name: {"calibrator": name, **plain} for name in ("percentile", "kl", "minmax", "mse")
     }

@@ -197,6 +197,10 @@ class Config:
         return self.calibrator in ("percentile", "kl", "mse")
 
     @property
+    def corrects(self) -> bool:
+        return self.smoothing or self.error_feedback or self.bias_correction
+
+    @property
     def has_budget(self) -> bool:
         return self.min_fidelity is not None or self.max_drop is not None
 

@@ -81,7 +81,8 @@ def run(
     if config.has_budget and not checks:
         raise InputError("a budget needs samples to check on, apart from those that calibrate")
     subject = Subject(graph, config)
-    quantizer = Quantizer(subject, _statistics(subject, feeds, bool(reports), progress), progress)
+    statistics = _statistics(subject, feeds, bool(reports), progress)
+    quantizer = Quantizer(subject, statistics, progress, for_report=bool(reports))
 
     def realize(layers: Sequence[Layer]) -> Graph:
         return to_integer(quantizer.simulated(quantizer.plan(layers)))

@@ -46,7 +46,11 @@ _HEAVY_CLIPPING = 0.01  # of a tensor's values
 
 class Quantizer:
     def __init__(
-        self, subject: Subject, statistics: Statistics | None, progress: Progress = quietly
+        self,
+        subject: Subject,
+        statistics: Statistics | None,
+        progress: Progress = quietly,
+        for_report: bool = False,
     ) -> None:
         self.subject, self.statistics, self.progress = subject, statistics, progress
         self.graph, self.config, self.layers = subject.graph, subject.config, subject.layers
@@ -56,7 +60,8 @@ class Quantizer:
         self._rounded: dict[tuple[object, ...], Rounded] = {}
         self._tables: dict[Node, tuple[Node, ...]] = {}
         self._patches: dict[Node, PatchCounter] = {}
-        self.moments = self._observe()
+        judges = for_report or self.config.has_budget or self.config.safeguard is not None
+        self.moments = self._observe() if judges or self.config.corrects else {}
         self._worth = Worth(self.graph, subject.plan.layers, self.moments)
 
     def plan(self, layers: Sequence[Layer]) -> Plan:
@@ -228,7 +233,8 @@ class Quantizer:
 
     def _round(self, layer: Layer, plan: Plan, counter: PatchCounter | None) -> None:
         point = plan.reads.get((layer.node, 0))
-        moments = None if self._shares_weights(layer) else self.moments.get(layer.node.inputs[0])
+        adapts = self.config.corrects and not self._shares_weights(layer)
+        moments = self.moments.get(layer.node.inputs[0]) if adapts else None
         patches = counter.take(self.config.bias_correction) if counter else None
         self._rounded[self._key(layer, plan)] = round_layer(
             layer, self.config, self.smoothing(point) if point else None, moments, patches
