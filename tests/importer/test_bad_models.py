@@ -109,6 +109,15 @@ def test_external_data_at_any_offset_and_behind_the_hubs_links(tmp_path):
     assert_same(oracle(dense(), feed), quaver.interpret(read_onnx(snapshot / "model.onnx"), feed))
 
 
+def test_external_data_past_4_gib(tmp_path):
+    with (tmp_path / "w.bin").open("wb") as file:  # sparse, so it takes no room
+        file.seek(2**32 + 64)
+        file.write(normal(4, 3).tobytes())
+    onnx.save(external("w.bin", offset=2**32 + 64), tmp_path / "model.onnx")
+    feed = {"x": normal(2, 4)}
+    assert_same(oracle(dense(), feed), quaver.interpret(read_onnx(tmp_path / "model.onnx"), feed))
+
+
 def test_external_data_that_is_missing_short_or_elsewhere(refusal, tmp_path, tmp_path_factory):
     elsewhere = tmp_path_factory.mktemp("elsewhere") / "w.bin"
     elsewhere.write_bytes(bytes(48))
