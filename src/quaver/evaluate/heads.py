@@ -91,7 +91,10 @@ def find_head(
         return None
     names = tuple(map(str, metadata.get("labels", ())))
     if names and len(names) != width:
-        raise QuaverError(f"there are {len(names)} label names for {width} classes in {output!r}")
+        raise QuaverError(
+            f"there are {len(names)} label names for {width} classes in {output!r}; "
+            "correct them with --label-names, or choose the output with --output-name"
+        )
     return Classifier(output, width, names)
 
 
