@@ -1,5 +1,8 @@
 """ONNX's quantized operators, and what ONNX Runtime's quantizers write."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -314,5 +317,7 @@ def test_what_onnx_runtime_quantizes_is_integer_throughout(style, tmp_path):
         )
     graph = quaver.to_integer(quaver.load(path), hard_fail=style != "dynamic")
     assert integer_mac_share(graph) == 1
-    actual = quaver.compile(graph, threads=1, cache=False).run(s.feed)
-    assert decibels(oracle(onnx.load(path), s.feed)[y], actual[y]) > 38
+    # One flipped rounding grows through the layers, so each is judged on the same inputs.
+    step_errors = runpy.run_path(Path(__file__).parents[2] / "benchmarks/literal.py")["step_errors"]
+    count, worst, share = step_errors(path, s.feed)
+    assert count >= 4 and worst <= 1 and share < 0.01

@@ -77,9 +77,9 @@ def _spelt(graph: Graph, profile: str) -> tuple[onnx.ModelProto, dict[str, Array
 def _prepared(graph: Graph, profile: str) -> Graph:
     graph = lift(with_bodies(graph, lambda body: _prepared(body, profile)))
     if profile == "tensorrt":
-        return to_channels_first(to_symmetric(graph), integer_biases=False)
+        return to_channels_first(to_symmetric(graph), keep_pairs=True)
     graph = shorten_row_epilogues(products_as_matmul(close_products(to_unsigned(graph))))
-    return tidy_for_fusion(to_channels_first(graph, integer_biases=True))
+    return tidy_for_fusion(to_channels_first(graph, keep_pairs=False))
 
 
 def _refuse_rounding(graph: Graph) -> None:

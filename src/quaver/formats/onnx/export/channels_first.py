@@ -45,7 +45,13 @@ def _fold(node: Node, uses: Uses) -> Node | None:
     return None if isinstance(node.op, Standard) else fold_constants(node, uses)
 
 
-def to_channels_first(graph: Graph, integer_biases: bool) -> Graph:
+def to_channels_first(graph: Graph, keep_pairs: bool) -> Graph:
+    """With `keep_pairs`, nothing comes between a quantize and its dequantize; biases stay float."""
+
+    def dequantize_last(node: Node, uses: Uses) -> Node | None:
+        sunk = through_views(node, uses) or through_pad(node, uses)
+        return None if sunk and keep_pairs and node.inputs[0].inputs[0].value is None else sunk
+
     def conv_with_bias(node: Node, uses: Uses) -> Node | None:
         conv, bias = match.with_constant(node, "add") or (node, np.zeros(()))
         if conv is node or not isinstance(conv.op, Conv) or conv.dtype.kind != "f":
@@ -55,7 +61,7 @@ def to_channels_first(graph: Graph, integer_biases: bool) -> Graph:
         x, filters = conv.inputs
         bias = np.resize(bias, dims.estimate(node.shape[-1]))
         vector = build.constant(bias)
-        if integer_biases and isinstance(filters.op, Dequantize) and isinstance(x.op, Dequantize):
+        if not keep_pairs and isinstance(filters.op, Dequantize) and isinstance(x.op, Dequantize):
             if not (found := _integer_bias(x.op.affine, filters, bias)):
                 return None
             filters, vector = found
@@ -64,7 +70,7 @@ def to_channels_first(graph: Graph, integer_biases: bool) -> Graph:
     tidying = [_fold, drop_idle_movement, merge_movement, drop_neutral]
     graph = rewrite(graph, [conv_with_bias, _layer_norm_with_gain])
     graph = rewrite(graph, [_windowed, *tidying, sink_transpose])
-    return rewrite(graph, [*tidying, through_views, through_pad])  # dequantize comes last
+    return rewrite(graph, [*tidying, dequantize_last])
 
 
 def _integer_bias(data: Affine, filters: Node, bias: Array) -> tuple[Node, Node] | None:
@@ -119,10 +125,6 @@ def _windowed(node: Node, uses: Uses) -> Node | None:
     return _transposed(node, op) if spread else _convolution(node, op)
 
 
-def _is_unpadded(window: Window) -> bool:
-    return {*window.before, *window.after} == {0}
-
-
 def subsampled(x: Node, strides: tuple[int, ...], shape: Shape) -> Node:
     for axis, stride in enumerate(strides, 1):
         x = x if stride == 1 else Slice(axis, 0, shape[axis], stride)(x)
@@ -152,11 +154,7 @@ def _geometry(x: Node, window: Window, fill: float, is_pool: bool) -> tuple[Node
 
 
 def _convolution(node: Node, op: Conv, *bias: Node) -> Node:
-    x, window = node.inputs[0], op.window
-    if isinstance(x.op, Dequantize) and set(window.size) == {1} and _is_unpadded(window):
-        # OpenVINO moves the stride of a quantized 1x1 convolution upstream, and can lose it there.
-        x, window = subsampled(x, window.stride, node.shape), Window.of(window.size)
-    x, settings = _geometry(x, window, op.left_zero, is_pool=False)
+    x, settings = _geometry(node.inputs[0], op.window, op.left_zero, is_pool=False)
     settings |= {"dilations": op.window.dilation, "group": op.groups}
     filters = build.channels_first(node.inputs[1])
     if not is_narrow(x.dtype):

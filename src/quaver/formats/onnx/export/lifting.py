@@ -21,6 +21,7 @@ from quaver.ops import (
     Pool,
     Quantize,
     Reduce,
+    Window,
     build,
 )
 from quaver.ops.products import is_narrow
@@ -123,14 +124,17 @@ def products_as_matmul(graph: Graph) -> Graph:
     """
 
     def as_matmul(original: Node, node: Node) -> Node | None:
-        if not isinstance(node.op, Conv) or node.op.groups > 1 or is_closed(graph, original):
+        if not isinstance(node.op, Conv) or node.op.groups > 1:
             return None
         window, (x, filters) = node.op.window, node.inputs
         if {*window.size, *window.spread} != {1} or {*window.before, *window.after} != {0}:
             return None
         if not all(isinstance(operand.op, Dequantize) for operand in node.inputs):
             return None
+        # Even if it stays a convolution: OpenVINO moves such a stride upstream, and can lose it.
         x = subsampled(x, window.stride, node.shape)
+        if is_closed(graph, original):
+            return Conv(Window.of(window.size))(x, filters, sources=node.sources)
         matrix = build.reshape(filters, (filters.shape[0], filters.shape[-1]))
         return MatMul()(x, build.transpose(matrix, (1, 0)), sources=node.sources)
 
