@@ -7,7 +7,17 @@ from qdq.sketch import Sketch, f32, i8, i16, i32, names, products, u8, u16
 import quaver
 from quaver.errors import InputError, ModelError
 from quaver.ir import Graph
-from quaver.ops import Affine, Dequantize, DequantizeRows, MatMul, QuantizeRows, build
+from quaver.ops import (
+    Affine,
+    Dequantize,
+    DequantizeRows,
+    MatMul,
+    Pool,
+    Quantize,
+    QuantizeRows,
+    Window,
+    build,
+)
 from quaver.passes.integer import float_reasons, integer_mac_share
 
 LAYERS = {
@@ -197,3 +207,12 @@ def test_rows_and_blocks_with_their_own_scales(block, count):
     assert sum(node.dtype == i32 for node in products(integer)) == count
     actual = quaver.compile(integer, threads=1, cache=False).run(feed)
     np.testing.assert_allclose(actual["y"], quaver.interpret(graph, feed)["y"], 1e-4, 1e-4)
+
+
+def test_narrow_limits_count_in_the_proof_through_pools_and_joins():
+    x, pair = build.placeholder("x", [1, 4, 4, 64]), Affine.of(1)
+    values = Quantize(pair, np.dtype(i16), (-2047, 2047))(x)
+    values = build.concat([Pool("max", Window.of([2, 2]))(values)] * 2, -1)
+    weights = Dequantize(pair)(build.constant(np.full((128, 2), 2047, i16)))
+    graph = Graph.of([x], {"y": MatMul()(Dequantize(pair)(values), weights)})
+    assert [node.dtype for node in products(quaver.to_integer(graph))] == [i32]

@@ -4,11 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quaver.ir import Dim, Node, Shape, dims
+from quaver.ir import Dim, Node, Op, Shape, dims
 from quaver.ops import (
     Cast,
+    Concat,
     Dequantize,
     DequantizeRows,
+    Gather,
+    Pad,
+    Pool,
     Quantize,
     Rearrangement,
     Reshape,
@@ -63,10 +67,31 @@ def _sliced(x: Node, axis: int, start: Dim, count: int) -> Node:
 
 def value_bounds(x: Node) -> tuple[int, int]:
     """The least and greatest value of an integer tensor, as far as the graph shows them."""
-    while isinstance(x.op, Rearrangement):
-        (x,) = x.inputs
-    op = x.op.target if isinstance(x.op, Requantize) else x.op
-    return op.bounds if isinstance(op, Quantize | QuantizeBy) else type_bounds(x.dtype)
+    while isinstance(x.op, Rearrangement | Gather) or _picks_from_windows(x.op):
+        x = x.inputs[0]
+    match x.op:
+        case Quantize() | QuantizeBy():
+            return x.op.bounds
+        case Requantize(target=target):
+            return target.bounds
+        case Concat():
+            lows, highs = zip(*map(value_bounds, x.inputs))
+            return min(lows), max(highs)
+        case Pad(fill=fill):
+            low, high = value_bounds(x.inputs[0])
+            return min(low, int(fill)), max(high, int(fill))
+    return type_bounds(x.dtype)
+
+
+def _picks_from_windows(op: Op) -> bool:
+    """A max pool, unless a window could hold only padding and so give the type's least value."""
+    if not isinstance(op, Pool) or op.kind != "max":
+        return False
+    window = op.window
+    pads = zip(window.before + window.after, window.size * 2)
+    return {*window.dilation, *window.spread} == {1} and all(
+        dims.at_most(n + 1, k) for n, k in pads
+    )
 
 
 def quantized(node: Node) -> Quantized | None:
@@ -101,7 +126,7 @@ def ranked(x: Node, rank: int) -> Node:
 def _moved(op: Rearrangement, x: Node) -> Node:
     if x.value is None or dims.symbols_in(op(x).shape):
         return op(x)
-    return build.constant(np.require(op.evaluate({}, [x.value]), requirements="C"))
+    return build.constant(op.evaluate({}, [x.value]))  # a view: only asking must not copy weights
 
 
 def _reshaped(x: Node, before: Shape, after: Shape) -> Node | None:

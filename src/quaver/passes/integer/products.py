@@ -150,10 +150,10 @@ def _is_depthwise(product: Product) -> bool:
 
 def _realized(product: Product) -> Node:
     op, left, right = product.op, product.left, product.right
-    sums = integer_sums(op, left.values, left.zero, right.values, right.zero)
+    sums = integer_sums(op, *map(_contiguous, (left.values, left.zero, right.values, right.zero)))
     if not isinstance(product.depth, int):
         sums = SumGuard(product.depth, product.safe_depth())(sums)
-    scales = [left.scale, right.scale]
+    scales = [_contiguous(left.scale), _contiguous(right.scale)]
     if isinstance(op, Conv):
         scales = [_per_output(left.scale, sums), _flattened(right.scale)]
     first, second = (scale.value for scale in scales)
@@ -164,6 +164,10 @@ def _realized(product: Product) -> Node:
     # A constant goes last, where a later factor can fold into it.
     scales.sort(key=lambda scale: scale.value is not None)
     return functools.reduce(build.mul, scales, build.cast(sums, f32))
+
+
+def _contiguous(x: Node) -> Node:
+    return x if x.value is None or x.value.flags.c_contiguous else build.constant(x.value.copy())
 
 
 def _flattened(scale: Node) -> Node:
