@@ -68,7 +68,7 @@ def static_encoding(
     factor = smoothing.factor.astype(float) if smoothing else np.float64(1)
     low = float((extremes[0] * factor).min(initial=0))
     high = float((extremes[1] * factor).max(initial=0))
-    if smoothing and smoothing.span and not limit:
+    if smoothing and smoothing.span:
         low, high = smoothing.span
     dtype, steps = np.dtype(config.input_type), 2**config.input_width - 1
     if limit:

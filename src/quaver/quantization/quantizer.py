@@ -41,6 +41,7 @@ from quaver.quantization.worth import Worth
 
 _ROUNDING = "Rounding weights"
 _COVARIANCE_BYTES = 400 << 20  # held at once
+_WIDE_BITS = 12  # about what is left of 16 once the sums must fit int32
 _HEAVY_CLIPPING = 0.01  # of a tensor's values
 
 
@@ -152,7 +153,6 @@ class Quantizer:
         return static_encoding(self.extremes(point.tensor), smoothing, self.config, limit)
 
     def smoothing(self, point: Point) -> Smoothing | None:
-        point = replace(point, wide=False)
         if point not in self._smoothings:
             self._smoothings[point] = self._choose_smoothing(point)
         return self._smoothings[point]
@@ -167,14 +167,17 @@ class Quantizer:
         # Only weights of a layer's own can undo the smoothing.
         if not all(x.has_filters and not self._shares_weights(x) for x in layers):
             return None
+        if point.wide:
+            layers = [replace(layer, precision="int16") for layer in layers]
         readers = [self.reader(layer, moments) for layer in layers]
-        is_shared = point.tensor in plan.stored and not point.per_row
+        is_shared = point.tensor in plan.stored and not (point.per_row or point.wide)
         skips = len(users) - len(layers) if is_shared or not layers else 0
-        tensor = Tensor(moments, readers, skips, 2**config.input_width - 1)
+        steps = 2 ** (_WIDE_BITS if point.wide else config.input_width) - 1
+        tensor = Tensor(moments, readers, skips, steps)
         if point.per_row:
             return tensor.for_rows()
         extremes, seen = self.extremes(point.tensor), self.range_of(point.tensor)
-        if config.calibrator != "auto" or seen is None or self.statistics is None:
+        if config.calibrator != "auto" or point.wide or seen is None or self.statistics is None:
             return tensor.for_extremes(*extremes)
         op = point.tensor.op
         least, most = (op.low, op.high) if isinstance(op, Clip) else (None, None)
@@ -198,7 +201,7 @@ class Quantizer:
         if self._shares_weights(layer):
             return layer.node.inputs[1], layer.node.op.key, form
         point = plan.reads.get((layer.node, 0))
-        return layer.node, point and replace(point, wide=False), form
+        return layer.node, point, form
 
     def _feedback_batches(self, plan: Plan, layers: Sequence[Layer]) -> Iterator[list[Layer]]:
         def suits(layer: Layer) -> bool:
