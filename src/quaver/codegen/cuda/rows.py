@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 
 from quaver.codegen.access import extents
 from quaver.codegen.cuda.instructions import fold_threads
-from quaver.codegen.cuda.kernel import WARP, Kernel, lanes_for
+from quaver.codegen.cuda.kernel import WARP, Kernel, lanes_for, lanes_of
 from quaver.codegen.values import Index, Value
-from quaver.ir import dims
+from quaver.ir import Dim, dims
 from quaver.ir.types import f32, i32
 from quaver.ops import LayerNorm, Reduce
 from quaver.ops.quantized import quantize_in_row, row_affine
@@ -31,8 +31,20 @@ def combiner(k: Kernel, kind: str) -> Combine:
     return operator.mul if kind == "prod" else operator.add
 
 
+def _in_order(
+    k: Kernel, kind: str, count: Dim, term: Callable[[Index], Value], lanes: int = 1
+) -> Value:
+    """Reduces `count` terms in a run of 16 threads, all of which get the result."""
+    combine, dtype = combiner(k, kind), k.anchor.inputs[0].dtype
+    running = k.variable(k.constant(identity_of(kind, dtype), dtype, lanes))
+    for position in k.range(k.thread % _SUM_LANES, k.dim(count), _SUM_LANES):
+        running.set(combine(running.get(), term(position)))
+    parts = lanes_of(running.get())
+    return k.vector([fold_threads(k, part, _SUM_LANES, combine) for part in parts])
+
+
 class Row:
-    """This block's row of the anchor's operand. If it is short enough, it is kept in shared
+    """This block's row of the anchor's operand. Unless it is tiny or huge, it is kept in shared
     memory; otherwise each pass computes it anew."""
 
     def __init__(self, k: Kernel, cut: int) -> None:
@@ -44,9 +56,9 @@ class Row:
         self.lanes = lanes_for(self.width)
         source = k.operands.reader(x, [cut])
         self.load: Callable[[Index, int], Value] = lambda at, n: source.load([self.number, at], n)
-        short = isinstance(self.width, int) and self.width <= _WIDEST_STAGED
+        staged = isinstance(self.width, int) and _SUM_LANES < self.width <= _WIDEST_STAGED
         self._memory = (
-            k.shared(f32, dims.estimate(self.width)) if short and x.dtype == f32 else None
+            k.shared(f32, dims.estimate(self.width)) if staged and x.dtype == f32 else None
         )
         self.apply(lambda x: x)
 
@@ -67,11 +79,7 @@ class Row:
 
     def in_order(self, kind: str, term: Callable[[Value], Value] = lambda x: x) -> Value:
         """Every run of 16 threads does the same work, so none has to tell another."""
-        k, combine = self.k, combiner(self.k, kind)
-        running = k.variable(k.constant(identity_of(kind, self.dtype), self.dtype))
-        for column in k.range(k.thread % _SUM_LANES, k.dim(self.width), _SUM_LANES):
-            running.set(combine(running.get(), term(self.load(column, 1))))
-        return fold_threads(k, running.get(), _SUM_LANES, combine)
+        return _in_order(self.k, kind, self.width, lambda at: term(self.load(at, 1)))
 
     def mean(self, term: Callable[[Value], Value] = lambda x: x) -> Value:
         return self.in_order("sum", term) / self.k.cast(self.k.wide_dim(self.width), f32)
@@ -140,10 +148,14 @@ def reduce(k: Kernel) -> None:
         with k.when(k.thread == 0):
             writer.store([row.number, 0, 0], finished(total))
         return
-    source = k.operands.reader(x, cuts)
-    for block, column in k.items(outer, inner):
-        running = k.variable(k.constant(identity_of(op.kind, x.dtype), x.dtype))
-        for position in k.range(k.dim(count)):
-            term = source.load([block, position, column])
-            running.set(combiner(k, op.kind)(running.get(), term))
-        writer.store([block, 0, column], finished(running.get()))
+    # Along other axes, each run of 16 threads takes a few columns. Idle runs repeat the last.
+    source, lanes, runs = k.operands.reader(x, cuts), lanes_for(inner), 4 * WARP // _SUM_LANES
+    items = outer * (inner // lanes)
+    (group,) = k.grid(4 * WARP, dims.ceildiv(items, runs))
+    item = group * runs + k.thread // _SUM_LANES
+    block, piece = k.unflatten(k.minimum(item, k.dim(items) - 1), [outer, inner // lanes])
+    total = _in_order(
+        k, op.kind, count, lambda at: source.load([block, at, piece * lanes], lanes), lanes
+    )
+    with k.when((k.thread % _SUM_LANES == 0) & (item < k.dim(items))):
+        writer.store([block, 0, piece * lanes], finished(total))
