@@ -76,6 +76,27 @@ def timing_feed(graph, feeds, batch, length):
     return feed
 
 
+def mixed_lengths(graph, feeds, rows=8, batches=4):
+    """Batches of real texts, each padded to its longest, as a service gets them."""
+    chosen = list(itertools.islice(itertools.cycle(feeds), rows * batches))
+    stream = []
+    for start in range(0, len(chosen), rows):
+        group = chosen[start : start + rows]
+        longest = max(x.shape[1] for feed in group for x in feed.values())
+        stream.append(
+            {
+                name: np.concatenate(
+                    [
+                        np.pad(feed[name], ((0, 0), (0, longest - feed[name].shape[1])))
+                        for feed in group
+                    ]
+                )
+                for name in graph.inputs
+            }
+        )
+    return stream
+
+
 def contenders(path, graph, feeds, threads, folder, only):
     """Each runner that could be built, and the seconds that quantizing and compiling took."""
 
@@ -117,25 +138,27 @@ def fidelities(graph, runners, feeds):
     return {name: fidelity.decibels for name, fidelity in measured.items()}
 
 
-def latencies(runners, feed, rounds, calls=5):
-    """Milliseconds for each call. The order turns with each round."""
+def latencies(runners, stream, rounds, calls):
+    """Milliseconds a feed, for each pass over the stream. The order turns with each round."""
     names, times = list(runners), {name: [] for name in runners}
     for turn, place in itertools.product(range(rounds), range(len(names))):
         name = names[(turn + place) % len(names)]
         time.sleep(0.2)  # until the last runtime's threads have stopped spinning
-        runners[name](feed)
+        runners[name](stream[-1])
         for _ in range(calls):
             start = time.perf_counter()
-            runners[name](feed)
-            times[name].append(1e3 * (time.perf_counter() - start))
+            for feed in stream:
+                runners[name](feed)
+            times[name].append(1e3 * (time.perf_counter() - start) / len(stream))
     return times
 
 
 def show(result):
     rows = result["runtimes"]
     own = rows.get("quaver-int8", rows[REFERENCE])["median_ms"]
-    inputs = ", ".join(f"{name} {shape}" for name, shape in result["inputs"].items())
-    print(f"\n{result['model']}: {inputs}, {result['target']}, threads: {result['threads']}")
+    print(
+        f"\n{result['model']}: {result['inputs']}, {result['target']}, threads: {result['threads']}"
+    )
     print(f"Fidelity on {result['checked']} samples of {result['samples']}")
     print_table(
         ("runtime", "median ms", "min ms", "relative", "dB", "build s"),
@@ -165,7 +188,9 @@ def race(
     ] = None,
     calibration: Annotated[int, typer.Option(min=1, help="Samples to calibrate on.")] = 64,
     checked: Annotated[int, typer.Option(min=1, help="Samples to measure fidelity on.")] = 64,
-    rounds: Annotated[int, typer.Option(min=1, help="Turns of five calls each.")] = 7,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns for each runtime.")] = 7,
+    calls: Annotated[int, typer.Option(min=1, help="Timed calls in a turn.")] = 5,
+    mixed: Annotated[bool, typer.Option(help="Also time padded batches of real texts.")] = False,
     only: Annotated[
         list[str] | None, typer.Option(help="Race the runtimes with this in their name.")
     ] = None,
@@ -182,12 +207,13 @@ def race(
         with tempfile.TemporaryDirectory() as folder:
             runners, seconds = contenders(path, graph, feeds, threads, Path(folder), only)
         decibels = fidelities(graph, runners, held_out)
-        timed = []
+        streams = {}  # by shapes, since a model may fix the size that an option varies
         for rows, tokens in itertools.product(batch or [1], length or [128]):
             feed = timing_feed(graph, held_out, rows, tokens)
-            if (shapes := {name: list(x.shape) for name, x in feed.items()}) in timed:
-                continue  # the model fixes that size
-            timed.append(shapes)
+            streams[", ".join(f"{name} {list(x.shape)}" for name, x in feed.items())] = [feed]
+        if mixed and all(x.rank == 2 and x.dtype.kind == "i" for x in graph.inputs.values()):
+            streams["batches of 8 texts of mixed lengths"] = mixed_lengths(graph, held_out)
+        for shapes, stream in streams.items():
             runtimes = {
                 name: {
                     "median_ms": statistics.median(times),
@@ -195,7 +221,7 @@ def race(
                     "decibels": decibels.get(name),
                     "build_seconds": seconds[name],
                 }
-                for name, times in latencies(runners, feed, rounds).items()
+                for name, times in latencies(runners, stream, rounds, calls).items()
             }
             setting = {"model": model, "inputs": shapes, "target": target, "threads": threads}
             judged = {"samples": origin, "checked": len(held_out), "runtimes": runtimes}
