@@ -23,6 +23,7 @@ def literal_runner(model):
     """ONNX Runtime with no rewrites, and with unsigned weights, on which it cannot saturate."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
+    copy.ir_version = max(copy.ir_version, 4)  # before that, each initializer had to be an input
     stored = {x.name: x for x in copy.graph.initializer if x.data_type == onnx.TensorProto.INT8}
     for index, node in enumerate(copy.graph.node):
         places = OPERANDS.get(node.op_type, ())
