@@ -101,21 +101,21 @@ def test_the_arena_of_a_huge_call_is_given_back(monkeypatch):
     assert status("RssAnon") - before < 8000
 
 
-def test_a_models_file_is_not_kept_in_memory(tmp_path):
+def test_neither_a_models_file_nor_the_compiler_is_kept_in_memory(tmp_path):
     x, weights = build.placeholder("x", ["n", 1024]), normal(1024, 1024)
     quaver.save(Graph.of([x], {"y": MatMul()(x, build.constant(weights))}), tmp_path / "model.qvr")
 
-    def resident():
-        mapping = Path("/proc/self/smaps").read_text().rpartition(str(tmp_path / "model.qvr"))
-        assert mapping[1]
-        return int(mapping[2].partition("\nRss:")[2].split()[0])
+    def resident(file=str(tmp_path / "model.qvr")):
+        _, *mappings = Path("/proc/self/smaps").read_text().split(f"{file}\n")
+        assert mappings
+        return sum(int(mapping.partition("\nRss:")[2].split()[0]) for mapping in mappings)
 
     for _ in ("cold", "warm"):
         graph = quaver.load(tmp_path / "model.qvr")
         engine = quaver.compile(graph, threads=1)
         feed = {"x": np.eye(2, 1024, dtype=np.float32)}
         np.testing.assert_array_equal(engine.run(feed)["y"], weights[:2])
-        assert resident() == 0
+        assert resident() == 0 and resident("libllvmlite.so") < 20_000
         np.testing.assert_array_equal(quaver.interpret(graph, feed)["y"], weights[:2])
         assert resident() > 4000
         del graph

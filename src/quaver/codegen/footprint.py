@@ -12,6 +12,8 @@ import numpy as np
 
 from quaver.ir import Array, Graph
 
+_SMALL_MODEL = 1 << 20  # bytes; such graphs come by the hundred, and would keep refetching LLVM
+
 
 def forget_files(arrays: Iterable[Array | None]) -> None:
     """Lets go of the pages of files that the arrays map. A later read maps them again."""
@@ -33,16 +35,40 @@ def _owner(array: Any) -> Any:
 
 
 @functools.cache
-def _malloc_trim() -> Any:
+def _libc(function: str) -> Any:
     with contextlib.suppress(OSError, TypeError):
-        return getattr(ctypes.CDLL(None), "malloc_trim", None)
+        return getattr(ctypes.CDLL(None), function, None)
     return None
 
 
 def trim_heap() -> None:
     """glibc keeps freed memory until it is asked. Other allocators return it by themselves."""
-    if trim := _malloc_trim():
+    if trim := _libc("malloc_trim"):
         trim(ctypes.c_size_t(0))
+
+
+@functools.cache
+def _llvm_pages() -> list[tuple[int, int]]:
+    """The parts of LLVM's library that are read-only and still just as they are in its file."""
+    found, header = [], [""]
+    with contextlib.suppress(OSError), open("/proc/self/smaps", errors="replace") as lines:
+        for words in map(str.split, lines):
+            if words and not words[0].endswith(":"):
+                header = words
+            elif words[:2] == ["Anonymous:", "0"] and header[-1].endswith("/libllvmlite.so"):
+                start, end = (int(address, 16) for address in header[0].split("-"))
+                found += [(start, end - start)] * ("w" not in header[1])
+    return found
+
+
+def settle(graph: Graph) -> None:
+    """After compiling a graph: a running engine needs neither its file nor LLVM's 60 MB."""
+    forget_weights(graph)
+    if sum(x.value.nbytes for x in graph.nodes if x.value is not None) < _SMALL_MODEL:
+        return
+    trim_heap()
+    for start, size in _llvm_pages():
+        _libc("madvise")(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 @contextlib.contextmanager

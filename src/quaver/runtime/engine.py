@@ -6,7 +6,6 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -48,8 +47,7 @@ def compile(
     device = open_device(target, threads, cache)
     device.tuned = tuned_for(device, records)
     engine = engine_on(device, to_integer(graph))
-    footprint.forget_weights(graph)
-    footprint.trim_heap()
+    footprint.settle(graph)
     return engine
 
 
@@ -60,14 +58,19 @@ def open_device(target: str, threads: int | None, use_cache: bool) -> Device:
     if not isinstance(threads, int | np.integer) or not 1 <= threads <= _MOST_THREADS:
         raise QuaverError(f"threads must be between 1 and {_MOST_THREADS}, not {threads!r}")
     if target.startswith("cuda"):
-        device: Device = import_module("quaver.runtime.cuda").Cuda(target, use_cache)
-        return device
+        from quaver.runtime.cuda import Cuda  # which builds on this module
+
+        return Cuda(target, use_cache)
     return Cpu(host_target(target), int(threads), use_cache)
 
 
 def engine_on(device: Device, graph: Graph) -> "Engine":
-    kind = Engine if isinstance(device, Cpu) else import_module("quaver.runtime.cuda").CudaEngine
-    return kind(graph, device)
+    if isinstance(device, Cpu):
+        return Engine(graph, device)
+    from quaver.runtime.cuda import Cuda, CudaEngine
+
+    assert isinstance(device, Cuda)
+    return CudaEngine(graph, device)
 
 
 class Engine:
