@@ -99,7 +99,7 @@ class Cpu:
 
 def _address(array: Array) -> int:
     try:  # several times as fast as `array.ctypes`, but only for writable memory
-        return addressof(c_char.from_buffer(array))
+        return addressof(c_char.from_buffer(array.data))
     except (TypeError, ValueError):
         return int(array.ctypes.data)
 

@@ -27,7 +27,7 @@ class Match:
     seconds: list[Array]
 
     def _of(self, task: Task, feed: int) -> Array:
-        return np.maximum(self.seconds[feed][..., list(task._steps)].sum(-1), 1e-9)
+        return np.asarray(self.seconds[feed][..., list(task._steps)].sum(-1)).clip(1e-9)
 
     def speed_up(self, task: Task, feed: int = 0) -> float:
         holder, challenger = self._of(task, feed).T
