@@ -7,6 +7,7 @@ from quaver.formats.onnx.registry import Call, choice, converts, entries, known_
 from quaver.ir import Dim, Node, dims
 from quaver.ir.types import boolean
 from quaver.ops import Gather, Pad, build
+from quaver.passes.folding import symbolic_value
 
 Widths = tuple[tuple[Dim, Dim], ...]
 
@@ -37,6 +38,11 @@ def pad(
     if len(amounts) != 2 * len(chosen):
         raise ModelError(f"it has {len(amounts)} pads for {len(chosen)} axes")
 
+    if any(symbolic_value(amount) is None for amount in amounts):
+        for axis, pair in zip(chosen, zip(amounts, amounts[len(chosen) :])):
+            x = _padded_at_run_time(call, x, build.axis_index(axis, x.rank), pair, mode, value)
+        return x
+
     def widths(signed: Sequence[Node]) -> Widths:
         sizes = [call.region.size(build.apply("max", amount, 0)) for amount in signed]
         pairs = zip(sizes, sizes[len(chosen) :])
@@ -53,6 +59,25 @@ def pad(
             index = build.sub(build.positions(before + size + after), build.dim_scalar(before))
             x = Gather(axis)(x, folded_inside(index, size, mode))
     return x
+
+
+def _padded_at_run_time(
+    call: Call, x: Node, axis: int, pair: Sequence[Node], mode: str, value: Node | float | None
+) -> Node:
+    """A lookup with one new symbol; a symbol for each width would multiply out into thousands."""
+    if all(amount.value == 0 for amount in pair):
+        return x
+    (before, after), size = pair, build.dim_scalar(x.shape[axis])
+    count = call.region.size(build.add(size, build.add(before, after)))
+    index = build.sub(build.positions(count), before)
+    if mode == "constant":
+        inside = folded_inside(index, x.shape[axis], "edge")
+        real = build.along(build.apply("equal", inside, index), axis, x.rank)
+        fill = build.reshape(value, ()) if isinstance(value, Node) and value.type.size else 0
+        return build.where(real, Gather(axis)(x, inside), fill)
+    head, tail = (build.apply("max", build.apply("neg", amount), 0) for amount in pair)
+    kept = call.region.size(build.sub(size, build.add(head, tail)))
+    return Gather(axis)(x, build.add(folded_inside(build.sub(index, head), kept, mode), head))
 
 
 def _cropped(x: Node, widths: Widths) -> Node:
