@@ -96,8 +96,8 @@ def _product(node: Node, op: MatMul | Conv, twins: dict[Node, Node]) -> Node | N
         return node.with_inputs(
             left, Dequantize(_raised(right.op.affine))(_unsigned(*right.inputs))
         )
-    if left in twins:
-        op, left = replace(op, left_zero=op.left_zero + 128), twins[left]
+    if left.dtype == i8:
+        op, left = replace(op, left_zero=op.left_zero + 128), twins.get(left) or _unsigned(left)
     if left.dtype == u8 and (right in twins or _saturates(op, right)):
         op, right = (
             replace(op, right_zero=op.right_zero + 128),
