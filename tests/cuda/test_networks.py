@@ -9,6 +9,8 @@ from small_networks import network
 import quaver
 from quaver.codegen.cuda import export_ptx
 from quaver.errors import QuaverError
+from quaver.ir import Graph
+from quaver.ops import Conv, Window, build
 
 CASES = [("vit", 80), ("bert", 75), ("resnet", 61), ("resnet", 90)]
 
@@ -36,13 +38,20 @@ def test_exported_kernels_assemble_without_spills(name, capability, tmp_path):
     paths = export_ptx(network(name, True)[0], f"sm_{capability}", tmp_path / "new")
     assert sorted(paths) == sorted((tmp_path / "new").iterdir())
     products = [path.read_text() for path in paths if path.name.startswith(("matmul", "conv"))]
-    wanted = {61: ["dp4a"], 75: ["mma.sync.aligned.m8n8k16"]}.get(
-        capability, ["mma.sync.aligned.m16n8k32", "cp.async.cg"]
-    )
+    older = {61: ["dp4a"], 75: ["mma.sync.aligned.m8n8k16"]}
+    wanted = older.get(capability, ["mma.sync.aligned.m16n8k32", "cp.async.cg"])
     assert products and all(word in ptx for ptx in products for word in wanted)
     if find_ptxas() is None:
         pytest.skip("needs ptxas: pip install nvidia-cuda-nvcc")
     assert [assemble(path, capability)[1] for path in paths] == [0] * len(paths)
+
+
+@pytest.mark.skipif(find_ptxas() is None, reason="needs ptxas: pip install nvidia-cuda-nvcc")
+def test_a_stem_gathers_its_bytes_without_spills(tmp_path):
+    x = build.placeholder("x", ["batch", 224, 224, 3], np.dtype("u1"))
+    op = Conv(Window.of([7, 7], [2, 2], None, [3, 3], [3, 3]), 1, 116)
+    graph = Graph.of([x], {"y": op(x, build.constant(np.ones((64, 7, 7, 3), "i1")))})
+    assert [assemble(path, 75)[1] for path in export_ptx(graph, "sm_75", tmp_path)] == [0, 0]
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ class Kernel(Builder):
         self.sizes: dict[Dim, Value] = {}
         self.blocks: Dim = 0
         self.threads = 0
+        self.attributes = {"no-jump-tables": "true"}  # of the entry point
         self.kind = ""  # for the profile
         self.fault_record: tuple[Buffer, Dim] | None = None  # and the size of the indexed axis
 
@@ -143,7 +144,7 @@ class Kernel(Builder):
         entry = Builder.define(self.module, NAME, parameters)
         entry.function.calling_convention = "ptx_kernel"
         # llvmlite lists no attributes with values, hence the plain set's method.
-        for name, value in ("nvvm.reqntid", self.threads), ("no-jump-tables", "true"):
+        for name, value in {**self.attributes, "nvvm.reqntid": self.threads}.items():
             set.add(entry.function.attributes, f'"{name}"="{value}"')
         table = entry.local_array(i64, len(parameters))
         for position, argument in enumerate(entry.function.args):

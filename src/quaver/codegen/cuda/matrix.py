@@ -168,6 +168,8 @@ class _Block:
 def matrix(k: Kernel, product: GpuProduct, tile: Tile) -> None:
     instruction = "mma" if tile.tensor_cores else "dp4a" if product.on_bytes else product.node.dtype
     k.kind = f"{product.op.name} {instruction} {tile.rows}x{tile.columns}"
+    # Otherwise ptxas may spill a few registers, to fit a second block on a multiprocessor.
+    k.attributes["nvvm.minctasm"] = "1"
     block = _Block(k, product, tile)
     block.accumulate()
     block.write()

@@ -6,7 +6,7 @@ import numpy as np
 
 from quaver.codegen.cuda import instructions
 from quaver.codegen.cuda.access import VECTOR_BYTES, common_factor
-from quaver.codegen.cuda.kernel import Kernel, lanes_of
+from quaver.codegen.cuda.kernel import Kernel
 from quaver.codegen.cuda.product import Line, Source
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import DType
@@ -63,7 +63,8 @@ class Stager:
             line, chunk = k.thread // chunks, k.thread % chunks
             places = [(line + at // chunks, chunk) for at in range(0, count * chunks, k.threads)]
         self.places = [(a, b, source.line(k.minimum(first + a, last))) for a, b in places]
-        self.held = [k.variable(k.constant(0, i32, 4)) for _ in places if not self.asynchronous]
+        holds = self.piece == self.elements and not self.asynchronous
+        self.held = [k.variable(k.constant(0, i32, 4)) for _ in places if holds]
         # A load with nothing to read is pointed at one of these, which spares a branch.
         fill = np.zeros((2, VECTOR_BYTES // source.dtype.itemsize), source.dtype)
         fill[1] = 0 if self.converts else source.zero
@@ -71,15 +72,27 @@ class Stager:
         self.padding = self.nothing + fill.shape[1]
 
     def request(self, step: Index, panel: Panel) -> None:
+        if self.piece < self.elements:
+            self._gather(step, panel)
+            return
         for number, (row, chunk, line) in enumerate(self.places):
             start = step * self.span + chunk * self.elements
             if self.asynchronous:
                 instructions.start_copy(self.k, panel.at(row, chunk), self._locate(line, start)[0])
             else:
-                pieces = [
-                    self._load(line, start + at) for at in range(0, self.elements, self.piece)
-                ]
-                self.held[number].set(_joined(self.k, pieces))
+                self.held[number].set(self._load(line, start))
+
+    def _gather(self, step: Index, panel: Panel) -> None:
+        """Small pieces go a word at a time; the addresses of whole chunks would not fit the
+        registers."""
+        k, unit = self.k, max(self.piece, 4 // self.dtype.itemsize)
+        for offset in k.range(0, self.elements, unit):
+            for row, chunk, line in self.places:
+                start = step * self.span + chunk * self.elements + offset
+                pieces = [self._load(line, start + at) for at in range(0, unit, self.piece)]
+                words = k.reinterpret(k.vector(pieces), i32)
+                place = panel.at(row, chunk).to(self.dtype) + offset
+                place.to(i32).store(words, 4 * words.lanes)
 
     def deliver(self, panel: Panel) -> None:
         for (row, chunk, _), words in zip(self.places, self.held):
@@ -103,13 +116,3 @@ class Stager:
             return k.select(real, k.cast(pointer.load(), i32) - self.source.zero, 0)
         size = self.piece * self.dtype.itemsize
         return pointer.to({1: u8, 2: u16}.get(size, i32)).load(max(size // 4, 1), size)
-
-
-def _joined(k: Kernel, pieces: list[Value]) -> Value:
-    parts = [part for piece in pieces for part in lanes_of(piece)]
-    each, bits = len(parts) // 4, 8 * parts[0].dtype.itemsize
-    words = [k.cast(part, i32) for part in parts[::each]]
-    for position, part in enumerate(parts):
-        if shift := position % each * bits:
-            words[position // each] |= k.cast(part, i32) << shift
-    return k.vector(words)
