@@ -77,7 +77,7 @@ def calibrators(path, graph, samples, count):
     configs = {
         name: {"calibrator": name, **plain} for name in ("percentile", "kl", "minmax", "mse")
     }
-    for name, options in (configs | {"auto, smoothed": {}}).items():
+    for name, options in (configs | {"auto, corrected, g = 8": {}}).items():
         result = quaver.quantize(graph, found, quaver.Config(**static, **options))
         report = evaluate(result, scored, graph)
         rows.append((name, f"{report.fidelity:.1f}", report.top1 or "", report.drop or ""))
