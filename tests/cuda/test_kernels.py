@@ -6,13 +6,14 @@ from engine.test_kernels import SPECIAL, normal, random_step, single
 from rig import GENERATIONS, ON_GPU, assert_as_cpu, assert_as_reference, engine_for, some_gpu
 
 from quaver.errors import InputError
-from quaver.ir import Graph
+from quaver.ir import Graph, symbol
 from quaver.ops import (
     Affine,
     Attention,
     Gather,
     Iota,
     LayerNorm,
+    MatMul,
     Pool,
     Quantize,
     QuantizeRows,
@@ -128,6 +129,12 @@ def test_sizes_as_tensors():
         ]
 
     assert_as_reference(*single(sizes, np.arange(200)))
+
+
+def test_a_size_of_zero_at_run_time():
+    x = build.placeholder("x", [symbol("found", least=0), 8])
+    outputs = {"rows": Softmax()(x), "sums": MatMul()(build.transpose(x, [1, 0]), x)}
+    assert_as_reference(Graph.of([x], outputs), {"x": np.zeros((0, 8), "f4")})
 
 
 @pytest.mark.parametrize("index", [5, -6, 2**32])
