@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from small_networks import Net, fidelity, graph_of
+from small_models import Net, fidelity, graph_of
 
 import quaver
 from quaver import Config, quantize

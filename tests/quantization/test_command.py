@@ -3,7 +3,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from small_networks import Net, graph_of, integer_layers, relu
+from small_models import Net, graph_of, integer_layers, relu
 
 import quaver
 from quaver.cli import main

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from onnx import helper
-from small_networks import (
+from small_models import (
     Net,
     cnn,
     encoder,

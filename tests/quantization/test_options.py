@@ -3,7 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
-from small_networks import Net, cnn, fidelity, graph_of, integer_layers, products, saved_bytes
+from small_models import Net, cnn, fidelity, graph_of, integer_layers, products, saved_bytes
 
 import quaver
 from quaver import Config, QuaverError, quantize

@@ -3,7 +3,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from small_networks import Net, cnn, encoder, fidelity, graph_of, padded, saved_bytes, sentences
+from small_models import Net, cnn, encoder, fidelity, graph_of, padded, saved_bytes, sentences
 
 from quaver import Config, QuaverError, quantize
 from quaver.errors import InputError

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from small_networks import Net, fidelity, graph_of
+from small_models import Net, fidelity, graph_of
 
 from quaver import Config, quantize
 from quaver.ops import build
