@@ -106,7 +106,8 @@ def run_case(case, data, lengths, calibration, checked, rounds, threads, steps):
         print(f"Fidelity against float on {len(held_out)} samples of {origin}")
     timed = [timing_feed(graph, held_out, 1, length) for length in lengths]
     for shapes, feed in {str([x.shape for x in f.values()]): f for f in timed}.items():
-        medians = {k: statistics.median(v) for k, v in latencies(runners, feed, rounds).items()}
+        times = latencies(runners, [feed], rounds, calls=5)
+        medians = {name: statistics.median(each) for name, each in times.items()}
         rows = [
             (
                 name,
