@@ -102,7 +102,7 @@ def _split(product: Product, target: Target, rival: dots.Dot) -> Arithmetic | No
 
     def cost(dot: dots.Dot) -> float:
         density = float((within_bound(sample, dot.group) != sample).mean())
-        transposing = 4 / depth + 2 / columns
+        transposing: float = 4 / depth + 2 / columns
         return _multiplies(dot) + 1.5 * density * _multiplies(words) + transposing
 
     least, _, dot = min((cost(dot), rank, dot) for rank, dot in enumerate(bounded))
