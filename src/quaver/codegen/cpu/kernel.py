@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from llvmlite import ir
 
 from quaver.codegen.access import Operands
-from quaver.codegen.builder import INT64, POINTER, Builder
+from quaver.codegen.builder import INT64, POINTER
 from quaver.codegen.cpu.targets import Target
+from quaver.codegen.step_builder import StepBuilder
 from quaver.codegen.values import Index, Pointer, Value, Variable
 from quaver.ir import Dim, DType, Node, dims
 from quaver.ir.types import i32, i64, u8
@@ -33,7 +34,7 @@ def round_up(size: Dim, multiple: int) -> Dim:
     return dims.ceildiv(size, multiple) * multiple
 
 
-class Kernel(Builder):
+class Kernel(StepBuilder):
     def __init__(
         self, target: Target, step: Step, views: Mapping[Node, View], symbols: Sequence[str]
     ) -> None:
@@ -54,18 +55,10 @@ class Kernel(Builder):
         self.kind = ""  # for the profile
         self.may_fault = False
 
-    @property
-    def anchor(self) -> Node:
-        assert self.step.anchor is not None
-        return self.step.anchor
-
     def _pointer_to(self, buffer: Buffer) -> Pointer:
-        if buffer not in self.buffers:
-            with self.at_entry():
-                entry = self.pointer_argument(0, i64) + len(self.buffers)
-                self.buffers[buffer] = entry.load_pointer(buffer.type.dtype)
-                self.buffers[buffer].fixed = buffer.data is not None
-        return self.buffers[buffer]
+        pointer = super()._pointer_to(buffer)
+        pointer.fixed = buffer.data is not None
+        return pointer
 
     def scratch(self, dtype: DType, count: Dim) -> Pointer:
         """Memory of this thread's own."""

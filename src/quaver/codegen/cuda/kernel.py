@@ -14,6 +14,7 @@ from llvmlite import ir
 from quaver.codegen.builder import INT64, POINTER, Builder
 from quaver.codegen.cuda.access import VECTOR_BYTES, AlignedOperands, common_factor
 from quaver.codegen.cuda.architecture import Architecture
+from quaver.codegen.step_builder import StepBuilder
 from quaver.codegen.values import Index, Pointer, Value, llvm_type
 from quaver.ir import Dim, DType, Node, TensorType, dims
 from quaver.ir.types import i32, i64, u8, u64
@@ -33,7 +34,7 @@ def lanes_for(width: Dim) -> int:
     return common_factor(4, width)
 
 
-class Kernel(Builder):
+class Kernel(StepBuilder):
     def __init__(self, architecture: Architecture, step: Step, views: Mapping[Node, View]) -> None:
         self.module = ir.Module()
         # The parameters are not known until the body is done, so it takes two tables of them.
@@ -51,18 +52,6 @@ class Kernel(Builder):
         self.attributes = {"no-jump-tables": "true"}  # of the entry point
         self.kind = ""  # for the profile
         self.fault_record: tuple[Buffer, Dim] | None = None  # and the size of the indexed axis
-
-    @property
-    def anchor(self) -> Node:
-        assert self.step.anchor is not None
-        return self.step.anchor
-
-    def _pointer_to(self, buffer: Buffer) -> Pointer:
-        if buffer not in self.buffers:
-            with self.at_entry():
-                entry = self.pointer_argument(0, i64) + len(self.buffers)
-                self.buffers[buffer] = entry.load_pointer(buffer.type.dtype)
-        return self.buffers[buffer]
 
     def wide_dim(self, dim: Dim) -> Value:
         if isinstance(dim, int):
