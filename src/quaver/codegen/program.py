@@ -7,9 +7,9 @@ import numpy as np
 
 from quaver.codegen import footprint
 from quaver.ir import Array, Condition, Dim, Graph, dims
+from quaver.ir.symbols import mentioned_symbols
 from quaver.ops.products import multiply_adds
 from quaver.passes.fusion import Step
-from quaver.passes.partition import mentioned_symbols
 from quaver.passes.views import Buffer
 
 _TRIMMED_EVERY = 8 << 20  # bytes

@@ -10,7 +10,7 @@ from quaver.ir import Graph, Node
 from quaver.passes.integer import float_reasons, integer_mac_share, precisions
 from quaver.passes.integer.precision import typical_sizes, work
 from quaver.passes.integer.products import NOT_QUANTIZED
-from quaver.passes.integer.subgraphs import with_subgraphs
+from quaver.passes.subgraphs import with_subgraphs
 
 
 def describe(graph: Graph) -> dict[str, Any]:

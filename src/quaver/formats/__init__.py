@@ -2,9 +2,7 @@
 
 import operator
 import os
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 from quaver.data.pretrained import describe
 from quaver.errors import ModelError, QuaverError
@@ -13,9 +11,9 @@ from quaver.formats.sources import Source, locate
 from quaver.ir import Graph, serial
 from quaver.ops import Dequantize
 from quaver.passes.integer import to_integer
-from quaver.passes.pinning import pin_shapes
+from quaver.passes.pinning import Shapes, pin_shapes
 
-Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
+__all__ = ["Shapes", "load", "load_integer", "save"]
 
 
 def load(source: str | os.PathLike[str], shapes: Shapes | None = None) -> Graph:

@@ -3,7 +3,7 @@
 import inspect
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,8 +15,8 @@ from quaver.errors import ModelError, QuaverError
 from quaver.formats.onnx import read_onnx
 from quaver.ir import Array, Graph
 from quaver.ops.interpreter import interpret
+from quaver.passes.pinning import Shapes, refuse_unknown_inputs
 
-Shapes = Mapping[str, Sequence[int | str | None]]
 Axes = dict[str, dict[int, str]]  # by input: the axes that stay free, and their names
 
 _TOLERANCE = 1e-2  # of the norm. It catches a wrong graph and passes float16's rounding.
@@ -114,9 +114,8 @@ def _converted(call: _Call, shapes: Shapes | None) -> Graph:
 
 
 def _free_axes(example: Mapping[str, Any], shapes: Shapes) -> Axes:
+    refuse_unknown_inputs(shapes, example)
     for name, shape in shapes.items():
-        if name not in example:
-            raise ModelError(f"{name!r} is not an input; the model takes {', '.join(example)}")
         actual = list(example[name].shape)
         if len(shape) != len(actual) or any(
             isinstance(wanted, int) and wanted != size for wanted, size in zip(shape, actual)

@@ -138,6 +138,11 @@ def symbol(name: str, least: int = 1) -> Expr:
     return _of_atom(Symbol(name, least))
 
 
+def as_dim(size: Dim | str) -> Dim:
+    """A string names a symbolic size."""
+    return symbol(size) if isinstance(size, str) else size
+
+
 def terms_of(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
     if isinstance(dim, Expr):
         return dim.terms

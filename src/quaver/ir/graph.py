@@ -217,7 +217,7 @@ class Graph:
         return Graph(self.inputs, self.outputs, {**self.metadata, **entries})
 
     def __str__(self) -> str:
-        from quaver.ir.printer import show
+        from quaver.ir.printer import show  # which needs this module's classes
 
         return show(self)
 

@@ -1,12 +1,11 @@
 """Checks that a graph is well formed."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
 
 from quaver.errors import ModelError
 from quaver.ir import dims, limits
-from quaver.ir.graph import Graph, Input, Node, Record
-from quaver.ir.types import TensorType
+from quaver.ir.graph import Graph, Input, Node
+from quaver.ir.symbols import mentioned_symbols
 
 
 def verify(graph: Graph) -> None:
@@ -31,7 +30,7 @@ def _verify(graph: Graph, outer_sizes: set[str], depth: int) -> None:
             _verify(subgraph, known, depth + 1)
         if node.op.defines_sizes:
             known |= _sizes_shown_by([node])
-        for symbol in dims.symbols_in(_formulas(node.op)):
+        for symbol in mentioned_symbols(node.op):
             if symbol.name not in known:
                 raise ModelError(f"{node.label} uses the size {symbol}, which nothing defines")
 
@@ -39,16 +38,3 @@ def _verify(graph: Graph, outer_sizes: set[str], depth: int) -> None:
 def _sizes_shown_by(nodes: Iterable[Node]) -> set[str]:
     sizes = (size for node in nodes for declared in node.types for size in declared.shape)
     return {symbol.name for symbol in map(dims.as_symbol, sizes) if symbol}
-
-
-def _formulas(value: Any) -> Iterator[dims.Expr]:
-    match value:
-        case dims.Expr():
-            yield value
-        case TensorType():
-            yield from _formulas(value.shape)
-        case Record():
-            yield from _formulas(tuple(value.attributes().values()))
-        case tuple():
-            for item in value:
-                yield from _formulas(item)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from quaver.errors import ModelError
-from quaver.ir import Array, Constant, Dim, DType, Input, Node, TensorType, dims, symbol
+from quaver.ir import Array, Constant, Dim, DType, Input, Node, TensorType, dims
 from quaver.ir.types import f32, i64
 from quaver.ops.movement import Broadcast, Concat, DimTensor, Iota, Reshape, Slice, Transpose
 from quaver.ops.pointwise import Cast, Elementwise, Where
@@ -18,8 +18,7 @@ Operand: TypeAlias = Node | float | Array
 
 def placeholder(name: str, shape: Sequence[Dim | str], dtype: DType = f32) -> Node:
     """A graph input; a string names a symbolic size."""
-    sizes = tuple(symbol(size) if isinstance(size, str) else size for size in shape)
-    return Input(name, TensorType(dtype, sizes))()
+    return Input(name, TensorType(dtype, tuple(map(dims.as_dim, shape))))()
 
 
 def constant(value: ArrayLike, dtype: DType | None = None) -> Node:

@@ -36,12 +36,8 @@ class ControlFlow(Op):
     defines_sizes = True
 
     def execute(self, sizes: Sizes, inputs: Arrays, run: Run) -> tuple[Array, ...]:
+        """Takes the place of `evaluate`, since the caller decides how a subgraph is run."""
         raise NotImplementedError
-
-    def evaluate(self, sizes: Sizes, inputs: Arrays) -> tuple[Array, ...]:
-        from quaver.ops.interpreter import run_subgraph
-
-        return self.execute(sizes, inputs, run_subgraph)
 
 
 def _call(graph: Graph, arrays: Arrays, sizes: Sizes, run: Run) -> list[Array]:

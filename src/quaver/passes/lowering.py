@@ -8,13 +8,13 @@ import numpy as np
 from quaver.ir import Array, Checks, DType, Graph, Node, dims
 from quaver.ir.graph import in_order
 from quaver.ir.rewrite import Uses, rewrite
+from quaver.ir.symbols import mentioned_symbols
 from quaver.ir.types import f32
 from quaver.ops import Clip, Conv, MatMul, Pad, Pointwise, Quantize, Reduce, build
 from quaver.ops.arithmetic import Arithmetic, Value
 from quaver.ops.interpreter import evaluate
 from quaver.ops.quantized import round_to_int, saturate
 from quaver.passes import match
-from quaver.passes.partition import mentioned_symbols
 from quaver.passes.positions import slice_early
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from quaver.ir import Graph, Input, Node, Record, Result, TensorType, dims
+from quaver.ir import Graph, Input, Node, Result, dims
+from quaver.ir.symbols import mentioned_symbols
 
 
 @dataclass(frozen=True)
@@ -26,22 +26,6 @@ class Stage:
     def as_graph(self) -> Graph:
         stage = self.detached()
         return Graph.of(stage.inputs, {str(number): x for number, x in enumerate(stage.outputs)})
-
-
-def mentioned_symbols(value: Any) -> list[dims.Symbol]:
-    """The symbols in a node's types and attributes, outside its subgraphs."""
-    match value:
-        case dims.Expr():
-            return dims.symbols_in([value])
-        case Node():
-            return mentioned_symbols((value.types, value.op))
-        case TensorType():
-            return dims.symbols_in(value.shape)
-        case Record():
-            return mentioned_symbols(tuple(value.attributes().values()))
-        case tuple():
-            return [symbol for item in value for symbol in mentioned_symbols(item)]
-    return []
 
 
 def partition(graph: Graph, is_native: Callable[[Node], bool]) -> list[Stage]:

@@ -1,53 +1,36 @@
 """Fixes or renames the symbolic sizes of a graph's inputs."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeAlias
 
 from quaver.errors import ModelError
-from quaver.ir import Dim, Graph, Node, Record, TensorType, dims
+from quaver.ir import Dim, Graph, dims
+from quaver.ir.symbols import substituted
 from quaver.passes.simplify import simplify
 
+# How users pin an input: an int fixes a size, a string names it and None leaves it be.
+Pinned: TypeAlias = Sequence[int | str | None]
+Shapes: TypeAlias = Mapping[str, Pinned]
 
-def pin_shapes(graph: Graph, shapes: Mapping[str, Sequence[int | str | None]]) -> Graph:
+
+def refuse_unknown_inputs(shapes: Shapes, inputs: Collection[str]) -> None:
+    for name in shapes:
+        if name not in inputs:
+            raise ModelError(f"{name!r} is not an input; the model takes {', '.join(inputs)}")
+
+
+def pin_shapes(graph: Graph, shapes: Shapes) -> Graph:
+    refuse_unknown_inputs(shapes, graph.inputs)
     values: dict[str, Dim] = {}
+
+    def pin(dim: Dim, size: int | str | None) -> bool:
+        if size is None:
+            return True
+        wanted, symbol = dims.as_dim(size), dims.as_symbol(dim)
+        return wanted == (values.setdefault(symbol.name, wanted) if symbol else dim)
+
     for name, shape in shapes.items():
-        if name not in graph.inputs:
-            raise ModelError(f"{name!r} is not an input; the model takes {', '.join(graph.inputs)}")
         declared = graph.inputs[name].type
-        fits = len(shape) == declared.rank
-        for dim, size in zip(declared.shape, shape):
-            if size is not None:
-                wanted = dims.symbol(size) if isinstance(size, str) else size
-                symbol = dims.as_symbol(dim)
-                fits = (
-                    fits and (values.setdefault(symbol.name, wanted) if symbol else dim) == wanted
-                )
-        if not fits:
+        if len(shape) != declared.rank or not all(map(pin, declared.shape, shape)):
             raise ModelError(f"the shape {list(shape)} does not fit input {name!r}, {declared}")
     return simplify(substituted(graph, values))
-
-
-def substituted(value: Any, values: Mapping[str, Dim]) -> Any:
-    """A graph or attribute with symbols replaced throughout."""
-    match value:
-        case dims.Expr():
-            return dims.substitute(value, values)
-        case tuple():
-            return tuple(substituted(item, values) for item in value)
-        case TensorType():
-            return TensorType(value.dtype, substituted(value.shape, values))
-        case Record():
-            changes = {k: substituted(v, values) for k, v in value.attributes().items()}
-            return replace(value, **changes)  # type: ignore[type-var]
-        case Graph():
-            mapped: dict[Node, Node] = {}
-            for node in value.nodes:
-                op = substituted(node.op, values)
-                mapped[node] = op(*(mapped[x] for x in node.inputs), sources=node.sources)
-            inputs, outputs = (
-                {name: mapped[node] for name, node in ends.items()}
-                for ends in (value.inputs, value.outputs)
-            )
-            return Graph(inputs, outputs, value.metadata)
-    return value

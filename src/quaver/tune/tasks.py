@@ -9,11 +9,10 @@ from quaver.data.synthetic import synthetic_feed
 from quaver.errors import QuaverError
 from quaver.ir import Feed, Graph, Input, Node, Sizes, dims, feeds
 from quaver.ir.graph import in_order
+from quaver.ir.symbols import mentioned_symbols, substituted
 from quaver.ops.products import multiply_adds
 from quaver.passes.fusion import Step
 from quaver.passes.integer import to_integer
-from quaver.passes.partition import mentioned_symbols
-from quaver.passes.pinning import substituted
 from quaver.runtime.device import Device
 from quaver.runtime.engine import open_device
 from quaver.tune.spaces import space_of, steps_of

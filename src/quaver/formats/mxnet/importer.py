@@ -13,13 +13,12 @@ from quaver.formats.mxnet.layers import is_channels_last
 from quaver.formats.mxnet.params import read_params
 from quaver.formats.mxnet.registry import CONVERTERS
 from quaver.formats.mxnet.symbol import Entry, Layer, Symbol, read_symbol
-from quaver.ir import Array, Dim, Graph, Node, symbol
+from quaver.ir import Array, Dim, Graph, Node, dims, symbol
 from quaver.ir.rewrite import Rewriter
 from quaver.ir.types import f32
 from quaver.ops import build
+from quaver.passes.pinning import Pinned, Shapes, refuse_unknown_inputs
 from quaver.passes.simplify import simplify
-
-Pinned = Sequence[int | str | None]
 
 _CONVOLUTIONS = ("Convolution", "Convolution_v1")
 _BATCH_NORMS = ("BatchNorm", "BatchNorm_v1", "CuDNNBatchNorm", "_contrib_SyncBatchNorm")
@@ -28,9 +27,7 @@ _LOSSES = ("SoftmaxOutput", "Softmax", "LinearRegressionOutput")  # their labels
 _RESHAPING = ("Reshape", "reshape", "transpose", "expand_dims", "Concat", "concat", "slice_axis")
 
 
-def read_mxnet(
-    symbol_path: Path, params_path: Path, shapes: Mapping[str, Pinned] | None = None
-) -> Graph:
+def read_mxnet(symbol_path: Path, params_path: Path, shapes: Shapes | None = None) -> Graph:
     network, arrays = read_symbol(symbol_path), read_params(params_path)
     try:
         layers = _needed(network)
@@ -85,7 +82,7 @@ def _convert(
     layers: Mapping[int, Layer],
     heads: Sequence[Entry],
     arrays: Mapping[str, Array],
-    shapes: Mapping[str, Pinned],
+    shapes: Shapes,
 ) -> Graph:
     inputs: dict[str, Node] = {}
     values: dict[int, Node] = {}
@@ -107,8 +104,7 @@ def _convert(
             implied = _implied_shape(position, layers, arrays)
             node = build.placeholder(layer.name, _shape(layer, implied, shapes.get(layer.name)))
             values[position] = inputs.setdefault(layer.name, node)
-    if unknown := [name for name in shapes if name not in inputs]:
-        raise ModelError(f"{unknown[0]!r} is not an input; the model takes {', '.join(inputs)}")
+    refuse_unknown_inputs(shapes, inputs)
     outputs: dict[str, Node] = {}
     for head in heads:
         name = f"{layers[head[0]].name}_output"
@@ -163,7 +159,4 @@ def _shape(layer: Layer, implied: list[Dim] | None, pinned: Pinned | None) -> li
         implied = [
             symbol(f"{layer.name}_{axis}" if axis else "batch") for axis in range(len(given))
         ]
-    return [
-        default if size is None else symbol(size) if isinstance(size, str) else size
-        for default, size in zip(implied, given)
-    ]
+    return [default if size is None else dims.as_dim(size) for default, size in zip(implied, given)]

@@ -7,13 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from quaver.errors import ModelError
-from quaver.ir import Array
+from quaver.ir import Array, limits
 
 _LIST = 0x112
 # An array starts with one of these. In the oldest files it starts with its rank instead.
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _DTYPES = dict(enumerate(["<f4", "<f8", "<f2", "u1", "<i4", "i1", "<i8", "?"]))
-_MOST_AXES = 32
 
 
 class _Cursor:
@@ -59,7 +58,7 @@ def _array(cursor: _Cursor) -> Array | None:
     rank, size_code = (cursor.number("i"), "q") if first in (_V1, _V2, _V3) else (first, "I")
     if rank == (-1 if first == _V3 else 0):
         return None  # never initialised; only the newest header has true scalars
-    if not 0 <= rank <= _MOST_AXES:
+    if not 0 <= rank <= limits.LARGEST_RANK:
         raise ModelError(f"an array has {rank} axes")
     shape = [cursor.number(size_code) for _ in range(rank)]
     if any(size < 1 for size in shape):

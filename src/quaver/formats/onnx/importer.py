@@ -13,12 +13,11 @@ from quaver.formats.onnx.region import Region
 from quaver.formats.onnx.registry import NotConstant
 from quaver.formats.onnx.scope import Scope, Shared
 from quaver.formats.onnx.tensors import HALVES, NIBBLES, Tensors, element_dtype, stored_dtype
-from quaver.ir import Dim, Feed, Graph, Input, Node, symbol
+from quaver.ir import Dim, Feed, Graph, Input, Node, dims, symbol
 from quaver.ir.graph import in_order
 from quaver.ops import build
+from quaver.passes.pinning import Pinned, Shapes, refuse_unknown_inputs
 from quaver.passes.simplify import simplify
-
-Shapes = Mapping[str, Sequence[int | str | None]]
 
 
 def read_onnx(path: Path, shapes: Shapes | None = None) -> Graph:
@@ -66,8 +65,7 @@ def _convert(model: onnx.ModelProto, shapes: Shapes, constants: Feed, tensors: T
         raise ModelError("the name of an input or output is not valid UTF-8")
     if len(set(names)) < len(names):
         raise ModelError(f"two inputs have the name {max(names, key=names.count)!r}")
-    if unknown := [name for name in shapes if name not in names]:
-        raise ModelError(f"{unknown[0]!r} is not an input; the model takes {', '.join(names)}")
+    refuse_unknown_inputs(shapes, names)
     for info in (*infos, *model.graph.output):
         _check_boundary(info)
     region = Region()
@@ -114,14 +112,10 @@ def _is_named(dim: onnx.TensorShapeProto.Dimension) -> bool:
     return isinstance(name, str) and name.isidentifier() and name not in ("None", "unk")
 
 
-def _as_dim(size: int | str) -> Dim:
-    return symbol(size) if isinstance(size, str) else int(size)
-
-
 def _pinned_symbols(infos: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> dict[str, Dim]:
     """Pinning a named size of one input pins it in the others too."""
     return {
-        dim.dim_param: _as_dim(size)
+        dim.dim_param: dims.as_dim(size)
         for info in infos
         for dim, size in zip(info.type.tensor_type.shape.dim, shapes.get(info.name, ()))
         if size is not None and _is_named(dim)
@@ -129,7 +123,7 @@ def _pinned_symbols(infos: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> dic
 
 
 def _input_shape(
-    info: onnx.ValueInfoProto, asked: Sequence[int | str | None] | None, pinned: Mapping[str, Dim]
+    info: onnx.ValueInfoProto, asked: Pinned | None, pinned: Mapping[str, Dim]
 ) -> list[Dim]:
     tensor = info.type.tensor_type
     if not tensor.HasField("shape") and asked is None:
@@ -144,7 +138,7 @@ def _input_shape(
         elif _is_named(dim):
             shape[axis] = pinned.get(dim.dim_param, symbol(dim.dim_param))
     for axis, size in enumerate(asked or ()):
-        shape[axis] = shape[axis] if size is None else _as_dim(size)
+        shape[axis] = shape[axis] if size is None else dims.as_dim(size)
     return shape
 
 

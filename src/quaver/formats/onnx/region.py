@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from quaver.ir import Constant, Dim, Graph, Node, Op, TensorType, dims
 from quaver.ir.rewrite import Rewriter
+from quaver.ir.symbols import mentioned_symbols
 from quaver.ir.types import i64
 from quaver.ops import After, Cast, Concat, DimTensor, Iota, ReadSize, Reshape, build
 from quaver.ops.interpreter import evaluate_node
@@ -48,7 +49,7 @@ class Region:
     def define(self, op: Op, *operands: Node) -> list[Node]:
         """The results of an operator that gives values to new sizes."""
         results = self.results(op(*operands))
-        if results[0].value is None and (self.own_sizes & _sizes_of(results[0])):
+        if any(symbol.name in self.own_sizes for symbol in mentioned_symbols(results[0].types)):
             self._definers.append(results[0])
         return results
 
@@ -109,8 +110,3 @@ class Region:
         if self._definers:
             outputs = {name: After()(*self._definers, node) for name, node in outputs.items()}
         return Graph.of(self.inputs, outputs)
-
-
-def _sizes_of(node: Node) -> set[str]:
-    shapes = (size for declared in node.types for size in declared.shape)
-    return {symbol.name for symbol in dims.symbols_in(shapes)}

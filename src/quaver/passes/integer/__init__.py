@@ -22,9 +22,9 @@ from quaver.passes.integer.precision import (
 from quaver.passes.integer.products import open_attention, realize_products
 from quaver.passes.integer.scales import FOLD_SCALES, contract, scale_into_dequantize
 from quaver.passes.integer.sinking import SINKING, sink_top_k_values
-from quaver.passes.integer.subgraphs import with_bodies
 from quaver.passes.integer.tables import make_tables
 from quaver.passes.layout import merge_movement
+from quaver.passes.subgraphs import with_bodies
 
 __all__ = ["float_reasons", "integer_mac_share", "precisions", "to_integer"]
 

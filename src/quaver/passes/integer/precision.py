@@ -6,7 +6,7 @@ from quaver.ops.products import multiply_adds
 from quaver.passes.integer.operands import quantized
 from quaver.passes.integer.products import NOT_QUANTIZED, is_float_product, plan
 from quaver.passes.integer.regions import QUANTIZERS, fed_by_integers, is_movement, opens_region
-from quaver.passes.integer.subgraphs import with_subgraphs
+from quaver.passes.subgraphs import with_subgraphs
 
 RESCALE = "rescale"  # float32 arithmetic in registers, from integer tensors to an integer tensor
 _UNCLOSED = "no quantize closes it, and use_qat is off"

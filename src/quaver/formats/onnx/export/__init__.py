@@ -29,7 +29,7 @@ from quaver.ir import Array, Graph
 from quaver.ops import Quantize, Rounding
 from quaver.ops.quantized import Requantize
 from quaver.passes.integer import to_integer
-from quaver.passes.integer.subgraphs import with_bodies, with_subgraphs
+from quaver.passes.subgraphs import with_bodies, with_subgraphs
 
 # The modules of emitters register themselves on import.
 __all__ = ["PROFILES", "export_model", "host", "operators", "quantized", "write_onnx"]
