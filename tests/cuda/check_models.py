@@ -16,7 +16,7 @@ from rig import assert_as_cpu
 import quaver
 from quaver.codegen.cuda import export_ptx
 from quaver.codegen.cuda.architecture import Architecture
-from quaver.codegen.cuda.compiler import is_native
+from quaver.codegen.cuda.dispatch import is_native
 from quaver.data.synthetic import synthetic_feed
 
 

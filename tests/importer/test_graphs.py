@@ -8,7 +8,7 @@ from support import decibels, oracle
 
 import quaver
 from quaver import QuaverError, backend
-from quaver.codegen.cpu.support import is_native
+from quaver.codegen.support import is_native
 from quaver.formats.onnx import import_model
 
 

@@ -1,9 +1,8 @@
 """How a kernel reads and writes its tensors, fused pointwise nodes included.
 
 A kernel sees a tensor with its axes cut into groups, and gives one flat index for each group.
-Vector lanes run along the last group, unless a reader says otherwise.
- For example, `cuts=[2]` shows [batch, length, width] as rows
-and columns.
+For example, `cuts=[2]` shows [batch, length, width] as rows and columns. Vector lanes run along the
+last group, unless a reader says otherwise.
 """
 
 from __future__ import annotations
@@ -37,16 +36,17 @@ class Strided:
     def stride(self, group: int) -> Dim | None:
         """The distance between neighbours in a group, if it is the same throughout."""
         runs = self.groups[group]
-        return None if len(runs) > 1 else runs[0][1] if runs else 0
+        if not runs:
+            return 0
+        return runs[0][1] if len(runs) == 1 else None
 
     def address(self, indices: Sequence[Index]) -> Pointer:
         pointer = self.base + self.k.dim(self.offset)
         for runs, index in zip(self.groups, indices, strict=True):
             for position, (size, stride) in reversed(list(enumerate(runs))):
                 if stride != 0:
-                    pointer += (index % self.k.dim(size) if position else index) * self.k.dim(
-                        stride
-                    )
+                    within = index % self.k.dim(size) if position else index
+                    pointer += within * self.k.dim(stride)
                 if position:
                     index = index // self.k.dim(size)
         return pointer

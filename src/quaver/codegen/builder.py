@@ -14,6 +14,7 @@ from typing import Any
 from llvmlite import ir
 
 from quaver.codegen.emitter import Emitter
+from quaver.codegen.sizes import power_of_two_within
 from quaver.codegen.values import Index, Operand, Pointer, Value, Variable, llvm_type
 from quaver.ir import Dim, DType, dims
 from quaver.ir.types import i64
@@ -95,6 +96,14 @@ class Builder(Emitter):
     def index(self, value: Index) -> Value:
         return value if isinstance(value, Value) else self.constant(value, i64)
 
+    def unflatten(self, flat: Index, counts: Sequence[Dim]) -> list[Index]:
+        """The point of a row-major grid that has this flat index."""
+        point: list[Index] = []
+        for count in reversed(counts[1:]):
+            point.insert(0, 0 if count == 1 else flat % self.dim(count))
+            flat = flat // self.dim(count)
+        return [0 if counts[0] == 1 else flat, *point]
+
     def choose(self, condition: Value, a: Pointer, b: Pointer) -> Pointer:
         return Pointer(self, self.ir.select(condition.ir, a.ir, b.ir), a.dtype)
 
@@ -130,23 +139,18 @@ class Builder(Emitter):
         self.ir.position_at_end(after)
 
     def range(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Index]:
-        """A generated loop, whose Python body runs at most once. The step is positive."""
+        """A generated loop, so the Python body runs at most once. The step is positive."""
         start, stop = (0, start) if stop is None else (start, stop)
-        fixed = [x for x in (start, stop, step) if isinstance(x, int)]
-        if len(fixed) == 3 and len(range(*fixed)) <= 1:
-            yield from range(*fixed)
+        known = [x for x in (start, stop, step) if isinstance(x, int)]
+        if len(known) == 3 and len(range(*known)) <= 1:
+            yield from range(*known)
             return
-        counter = self.variable(
-            start if isinstance(start, Value) else self._like(start, stop, step)
-        )
+        counter = self.variable(self.alike(start, stop, step)[0])
         with self.while_(lambda: counter.get() < stop):
             index = counter.get()
             yield index
-            (increment,) = self.alike(index, step)[1:]
+            _, increment = self.alike(index, step)
             counter.set(self.wrap(self.ir.add(index.ir, increment.ir, flags=["nsw"]), index.dtype))
-
-    def _like(self, number: int, *others: Index) -> Value:
-        return self.alike(number, *others)[0]
 
     def vectors(self, count: Index, lanes: int) -> Iterator[tuple[Index, int]]:
         """Covers 0..count with (start, lanes) pieces: full vectors, then narrower ones."""
@@ -156,7 +160,8 @@ class Builder(Emitter):
         if isinstance(count, int):
             done = count // lanes * lanes
             while done < count:
-                piece = count - done if count - done < 4 else 1 << (count - done).bit_length() - 1
+                left = count - done
+                piece = left if left < 4 else power_of_two_within(left)
                 yield done, piece
                 done += piece
         elif lanes > 1:

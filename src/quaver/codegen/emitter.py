@@ -117,7 +117,7 @@ class Emitter:
         grows = x.dtype == boolean or dtype.itemsize > x.dtype.itemsize
         if x.dtype.kind == "f" and dtype.kind != "f":
             # Out of range, the plain instruction gives poison, which must never reach an address.
-            wide = dtype if dtype.itemsize == 8 else i64 if dtype.itemsize == 4 else i32
+            wide = {8: dtype, 4: i64}.get(dtype.itemsize, i32)
             name = f"llvm.fpto{'s' if wide.kind == 'i' else 'u'}i.sat"
             name += f".{suffix(wide, x.lanes)}.{suffix(x.dtype, x.lanes)}"
             return self.cast(self.call(name, wide, x, lanes=x.lanes), dtype)

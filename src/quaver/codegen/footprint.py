@@ -56,8 +56,10 @@ def _llvm_pages() -> list[tuple[int, int]]:
             if words and not words[0].endswith(":"):
                 header = words
             elif words[:2] == ["Anonymous:", "0"] and header[-1].endswith("/libllvmlite.so"):
-                start, end = (int(address, 16) for address in header[0].split("-"))
-                found += [(start, end - start)] * ("w" not in header[1])
+                addresses, permissions = header[:2]
+                start, end = (int(address, 16) for address in addresses.split("-"))
+                if "w" not in permissions:
+                    found.append((start, end - start))
     return found
 
 

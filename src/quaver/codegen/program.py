@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quaver.codegen import footprint
+from quaver.codegen.sizes import round_up
 from quaver.ir import Array, Condition, Dim, Graph, dims
 from quaver.ir.symbols import mentioned_symbols
 from quaver.ops.products import multiply_adds
@@ -43,17 +44,18 @@ class Program:
 
 def symbols_of(graph: Graph) -> list[str]:
     symbols = [symbol for node in graph.nodes for symbol in mentioned_symbols(node)]
-    for condition in conditions_of(graph):
+    for _, condition in conditions_of(graph):
         symbols += dims.symbols_in([condition.left, condition.right])
     return list(dict.fromkeys(symbol.name for symbol in symbols))
 
 
-def conditions_of(*graphs: Graph) -> dict[Condition, str]:
+def conditions_of(*graphs: Graph) -> tuple[tuple[str, Condition], ...]:
+    """Each distinct condition, after the label of the first node that needs it."""
     found: dict[Condition, str] = {}
     for node in (node for graph in graphs for node in graph.nodes):
         for condition in node.conditions:
             found.setdefault(condition, node.label)
-    return found
+    return tuple((label, condition) for condition, label in found.items())
 
 
 def lay_out_constants(buffers: Iterable[Buffer], alignment: int) -> tuple[dict[Buffer, int], int]:
@@ -63,7 +65,7 @@ def lay_out_constants(buffers: Iterable[Buffer], alignment: int) -> tuple[dict[B
     for buffer in buffers:
         if buffer.data is not None and buffer not in offsets:
             offsets[buffer] = end
-            end += -(-buffer.data.nbytes // alignment) * alignment
+            end += round_up(buffer.data.nbytes, alignment)
     return offsets, end
 
 

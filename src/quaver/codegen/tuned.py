@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
-from quaver.codegen.cpu.product import Product
+from quaver.codegen.product import Product
 from quaver.ir import Dim
 from quaver.ops import Conv
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from quaver.codegen.builder import Builder
 
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "udiv": 1}  # right operands that need no instruction
 
 
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:
@@ -29,7 +30,7 @@ def _binary(on_floats: str, signed: str, unsigned: str = "", flip: bool = False)
     def method(self: Value, other: Operand) -> Value:
         a, b = self.k.alike(other, self) if flip else self.k.alike(self, other)
         name = {"f": on_floats, "i": signed}.get(a.dtype.kind, unsigned or signed)
-        if b.known == {"add": 0, "sub": 0, "mul": 1, "udiv": 1}.get(name, "never"):
+        if name in _NEUTRAL and b.known == _NEUTRAL[name]:
             return a
         return Value(self.k, getattr(self.k.ir, name)(a.ir, b.ir), a.dtype, a.lanes)
 
@@ -105,9 +106,8 @@ class Value:
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """Picks lanes; those of `other` are numbered after this value's."""
         if len(lanes) == 1:
-            return (self if other is None or lanes[0] < self.lanes else other).lane(
-                lanes[0] % self.lanes
-            )
+            owner = self if other is None or lanes[0] < self.lanes else other
+            return owner.lane(lanes[0] % self.lanes)
         mask = ir.Constant(llvm_type(i32, len(lanes)), list(lanes))
         picked = self.k.ir.shuffle_vector(self.ir, (self if other is None else other).ir, mask)
         return Value(self.k, picked, self.dtype, len(lanes))
@@ -142,6 +142,10 @@ class Pointer:
         moved = self.k.ir.gep(self.ir, [offset.ir], source_etype=llvm_type(self._stored))
         moved.type = self.ir.type
         return Pointer(self.k, moved, self.dtype, self.fixed)
+
+    @property
+    def address(self) -> Value:
+        return Value(self.k, self.k.ir.ptrtoint(self.ir, llvm_type(i64)), i64)
 
     def to(self, dtype: DType) -> Pointer:
         return Pointer(self.k, self.ir, dtype)

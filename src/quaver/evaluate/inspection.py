@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from quaver.codegen.cpu.support import is_native
+from quaver.codegen.support import is_native
 from quaver.ir import Graph, Node
 from quaver.passes.integer import float_reasons, integer_mac_share, precisions
 from quaver.passes.integer.precision import typical_sizes, work

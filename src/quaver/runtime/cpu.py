@@ -12,10 +12,10 @@ from typing import Any
 import llvmlite.binding as binding
 import numpy as np
 
-from quaver.codegen import footprint, pages
-from quaver.codegen.cpu import forward, support
+from quaver.codegen import footprint, pages, support
+from quaver.codegen.cpu import forward
 from quaver.codegen.cpu.compiler import compile_program
-from quaver.codegen.cpu.kernel import HEADER
+from quaver.codegen.cpu.kernel import FAULT_INDEX, FAULT_SIZE, HEADER
 from quaver.codegen.cpu.targets import Target
 from quaver.codegen.program import Program
 from quaver.codegen.tuned import Tuned
@@ -169,7 +169,7 @@ class CpuExecutable:
         fault = self._forward(team, sized.sizes, self._tensors, self._weights, arena, clock)
         self.device.arena.release()
         if fault:
-            index, size = (sized.sizes[HEADER.index(f"#fault {x}")] for x in ("index", "size"))
+            index, size = sized.sizes[FAULT_INDEX], sized.sizes[FAULT_SIZE]
             raise InputError(f"{steps[fault - 1].label}: {index_error(index, size)}")
         if profile is not None:
             times = np.diff(np.array(clock).reshape(-1, 2), axis=0) @ [1, 1e-9]

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from quaver.codegen.cpu import dispatch, schedules
-from quaver.codegen.cpu.product import Product, choose_arithmetic
+from quaver.codegen.cpu.arithmetic import choose_arithmetic
 from quaver.codegen.cuda import tiles
 from quaver.codegen.cuda.product import GpuProduct
+from quaver.codegen.product import Product
 from quaver.codegen.tuned import Settings, settings_of, task_key
 from quaver.ir import Graph, Node
 from quaver.passes.fusion import Step, fuse

@@ -43,16 +43,13 @@ class _Attention:
         self.kept = k.variable(k.index(k.dim(self.key_count)))
 
     def _reader(self, x: Node, matrix: Shape | None = None) -> Reader:
-        return self.k.operands.reader(
-            x, self.cuts, (*self.node.shape[:-2], *(matrix or x.shape[-2:]))
-        )
+        shape = (*self.node.shape[:-2], *(matrix or x.shape[-2:]))
+        return self.k.operands.reader(x, self.cuts, shape)
 
     def emit(self) -> None:
         k, dot = self.k, self.k.target.float_dot
-        wide, narrow = (
-            Tiling(dot, *next((tile for tile in dot.tiles if tile[1] == vectors), (6, vectors)))
-            for vectors in (2, 1)
-        )
+        rows_for = {vectors: rows for rows, vectors in reversed(dot.tiles)}  # the best of each
+        wide, narrow = Tiling(dot, rows_for[2], 2), Tiling(dot, rows_for[1], 1)
         live = Live.of(k, 2) if self.node.rank == 4 else None
         staged_head = k.variable(-1)
         for head, block in k.tasks(self.heads, dims.ceildiv(self.queries, wide.width)):

@@ -46,17 +46,15 @@ def generate_program(graph: Graph, target: Target, tuned: Tuned | None = None) -
     buffers = (buffer for launch in launches for buffer in launch.buffers)
     offsets, size = lay_out_constants(buffers, kernel.ALIGNMENT)
     conditions = conditions_of(graph, lowered)
-    clock = 6 if "darwin" in target.triple else 1
     with footprint.short_lived():
-        entry = forward.Forward(launches, list(conditions), symbols, offsets, clock).source()
+        entry = forward.Forward(launches, conditions, symbols, offsets, target).source()
     sources = [*kernels.sources, entry]
     # From here only this list holds the packed weights, so each is freed once it is copied.
     constants = list(offsets.items())
     del kernels, launches, offsets
     weights = pages.allocate(size)
     copy_constants(constants, weights)
-    labelled = tuple((label, condition) for condition, label in conditions.items())
-    return Generated(sources, weights, symbols, labelled, tuple(steps))
+    return Generated(sources, weights, symbols, conditions, tuple(steps))
 
 
 def machine_for(target: Target) -> Any:

@@ -5,11 +5,14 @@ taps are then plain fused multiply-adds. For 8-bit operands that is exact: every
 integer below 2^24.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from quaver.codegen.cpu.kernel import THREADS, Kernel, round_up
+from quaver.codegen.cpu.kernel import THREADS, Kernel
+from quaver.codegen.product import depthwise_filters
+from quaver.codegen.sizes import round_up
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import Dim, Node, dims
 from quaver.ir.types import f32, i32
@@ -17,14 +20,16 @@ from quaver.ops import Conv, Window
 
 _PIXELS = 4  # neighbouring outputs computed together, which share their loads
 _CHANNELS_IN_TASK = 64  # a cache line of results, so that two threads never write the same one
+_WIDEST_STRIP = 128  # pixels
+_TALLEST_BAND = 28  # lines
 
 
 def is_depthwise(node: Node) -> bool:
-    if not isinstance(node.op, Conv) or (filters := node.inputs[1].value) is None:
+    """Whether this kernel can compute the node."""
+    if (filters := depthwise_filters(node)) is None:
         return False
+    assert isinstance(node.op, Conv)
     x, window = node.inputs[0], node.op.window
-    if (len(filters), filters.shape[-1]) != (node.op.groups, 1) or node.op.groups == 1:
-        return False
     if len(window.size) > 2 or set(window.spread) != {1} or window.size[-1] > 32:
         return False
     if x.dtype.kind == "f":
@@ -65,13 +70,13 @@ def depthwise(k: Kernel) -> None:
     by_tap = filters.reshape(channels, -1).T.astype(f32) - np.float32(op.right_zero)
     weights = k.operands.constant(by_tap)
     # A task is a band of lines, by a strip of columns, by some channels.
-    strips = dims.ceildiv(plane.out_width, 128)
+    strips = dims.ceildiv(plane.out_width, _WIDEST_STRIP)
     strip = dims.ceildiv(plane.out_width, strips)
-    groups = -(-channels // _CHANNELS_IN_TASK)
+    groups = math.ceil(channels / _CHANNELS_IN_TASK)
     # Threads split the lines where they can, as the products before and after split their rows.
     wanted = dims.ceildiv(THREADS * (2 if groups < 4 else 1), node.shape[0] * strips)
     bands = dims.maximum(dims.minimum(wanted, plane.out_height // 4), 1)
-    band = dims.minimum(dims.ceildiv(plane.out_height, bands), 28)
+    band = dims.minimum(dims.ceildiv(plane.out_height, bands), _TALLEST_BAND)
     grid = (node.shape[0], dims.ceildiv(plane.out_height, band), strips, groups)
     lanes = 2 * k.target.lanes
     for batch, band_index, strip_index, group in k.tasks(*grid):
@@ -102,7 +107,7 @@ class _Block:
     def run(self, lines: tuple[Index, Index], columns: tuple[Index, Index]) -> None:
         k, window, (left, count) = self.k, self.plane.window, columns
         span = (round_up(self.strip, _PIXELS) - 1) * window.stride[1] + window.reach[1]
-        depth = 1 << (window.reach[0] - 1).bit_length()
+        depth = 1 << (window.reach[0] - 1).bit_length()  # a power of two, for a cheap `%`
         ring = k.scratch(f32, depth * span * self.lanes)
         writer = k.operands.writer([k.anchor.rank - 1])
 

@@ -4,17 +4,18 @@ from collections.abc import Callable
 
 from quaver import ops
 from quaver.codegen.cpu import elementwise, rows
+from quaver.codegen.cpu.arithmetic import choose_arithmetic
 from quaver.codegen.cpu.attention import attention
 from quaver.codegen.cpu.depthwise import depthwise, is_depthwise
 from quaver.codegen.cpu.dots import Dot
 from quaver.codegen.cpu.kernel import Kernel
 from quaver.codegen.cpu.matrix import matrix
-from quaver.codegen.cpu.product import Product, choose_arithmetic
 from quaver.codegen.cpu.schedules import candidates, default_schedule
 from quaver.codegen.cpu.targets import Target
 from quaver.codegen.cpu.tokens import live_tokens
 from quaver.codegen.cpu.windows import pool
 from quaver.codegen.cpu.winograd import Winograd, is_exact, winograd
+from quaver.codegen.product import Product
 from quaver.codegen.tuned import Tuned, recorded, task_key
 from quaver.ir import Node, Op
 from quaver.passes.positions import LiveTokens
@@ -26,8 +27,10 @@ def has_schedules(node: Node) -> bool:
 
 def product_key(product: Product, dot: Dot, target: Target) -> str:
     """The weights' values decide which instructions and algorithms are exact, so those count."""
-    winograd_suits = target.word_dot is not None and is_exact(product)
-    return task_key(product, f"dot={dot.name}", *["winograd"] * winograd_suits)
+    details = [f"dot={dot.name}"]
+    if target.word_dot is not None and is_exact(product):
+        details.append("winograd")
+    return task_key(product, *details)
 
 
 def _product(k: Kernel, tuned: Tuned) -> None:

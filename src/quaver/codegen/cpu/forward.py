@@ -15,8 +15,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from quaver.codegen.builder import INT64, POINTER, Builder
-from quaver.codegen.cpu.kernel import ALIGNMENT, HEADER, NO_FAULT, THREADS
+from quaver.codegen.builder import POINTER, Builder
+from quaver.codegen.cpu.kernel import ALIGNMENT, FAULT_SIZE, NO_FAULT, PARAMETERS, THREADS
+from quaver.codegen.cpu.targets import Target
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import Condition, Dim
 from quaver.ir.types import i32, i64, u8
@@ -39,10 +40,10 @@ class Launch:
 @dataclass(frozen=True)
 class Forward:
     launches: Sequence[Launch]
-    conditions: Sequence[Condition]
+    conditions: Sequence[tuple[str, Condition]]
     symbols: Sequence[str]
     weight_offsets: Mapping[Buffer, int]
-    monotonic_clock: int  # the platform's CLOCK_MONOTONIC
+    target: Target
 
     def source(self) -> str:
         module = ir.Module()
@@ -65,7 +66,7 @@ class Forward:
 
     def _check(self, module: Any) -> None:
         k = self._define(module, "quaver_check", 1, 0)
-        for number, condition in enumerate(self.conditions, 1):
+        for number, (_, condition) in enumerate(self.conditions, 1):
             left, right = k.index(k.dim(condition.left)), k.dim(condition.right)
             with k.when(left != right if condition.relation == "==" else left > right):
                 k.leave(k.index(number))
@@ -97,7 +98,7 @@ class Forward:
         arguments = [k.pointer_argument(position, i64) for position in range(6)]
         offsets = k.local_array(i64, len(slots) + 2)
         k.call("quaver_layout", i64, arguments[1], offsets)
-        (arguments[1] + HEADER.index("#fault size")).store(NO_FAULT)
+        (arguments[1] + FAULT_SIZE).store(NO_FAULT)
         for first in range(0, len(self.launches), _STEPS_IN_FUNCTION):
             part = self._define(module, f"quaver_steps_{first}", 7, 1)
             for number in range(first, min(first + _STEPS_IN_FUNCTION, len(self.launches))):
@@ -111,8 +112,9 @@ class Forward:
 
     def _read_clock(self, k: Builder, step: Index) -> None:
         clock = k.pointer_argument(5, i64)
-        with k.when(k.wrap(k.ir.ptrtoint(clock.ir, INT64), i64) != 0):
-            k.call("clock_gettime", i32, k.constant(self.monotonic_clock, i32), clock + 2 * step)
+        monotonic = 6 if "darwin" in self.target.triple else 1  # CLOCK_MONOTONIC
+        with k.when(clock.address != 0):
+            k.call("clock_gettime", i32, k.constant(monotonic, i32), clock + 2 * step)
 
     def _launch(self, k: Builder, number: int, slot_of: Mapping[Buffer, int], slots: int) -> None:
         launch = self.launches[number]
@@ -128,11 +130,11 @@ class Forward:
             else:
                 address = arena + (offsets + slot_of[buffer]).load()
             (table + position).store_pointer(address)
-        declared = k.declare(launch.kernel, ir.VoidType(), [POINTER] * 3 + [INT64, POINTER])
+        declared = k.declare(launch.kernel, ir.VoidType(), PARAMETERS)
         kernel = Pointer(k, k.ir.bitcast(declared, POINTER))
         scratch, each = arena + (offsets + slots).load(), (offsets + slots + 1).load()
         tasks = k.index(k.dim(launch.tasks))
         k.perform("quaver_parallel", team, kernel, table, sizes, scratch, each, tasks)
         if launch.may_fault:
-            with k.when((sizes + HEADER.index("#fault size")).load() != NO_FAULT):
+            with k.when((sizes + FAULT_SIZE).load() != NO_FAULT):
                 k.leave(k.index(number + 1))

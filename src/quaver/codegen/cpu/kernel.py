@@ -14,6 +14,7 @@ from llvmlite import ir
 from quaver.codegen.access import Operands
 from quaver.codegen.builder import INT64, POINTER
 from quaver.codegen.cpu.targets import Target
+from quaver.codegen.sizes import round_up
 from quaver.codegen.step_builder import StepBuilder
 from quaver.codegen.values import Index, Pointer, Value, Variable
 from quaver.ir import Dim, DType, Node, dims
@@ -24,14 +25,12 @@ from quaver.passes.views import Buffer, View
 # The array of sizes starts with these entries; the graph's symbols follow.
 THREADS = dims.symbol("#threads")
 HEADER = ("#threads", "#fault index", "#fault size")
+FAULT_INDEX, FAULT_SIZE = 1, 2  # positions in it
 NO_FAULT = -1  # as the fault size
 ALIGNMENT = 64
 NAME = "quaver_kernel"
+PARAMETERS = (POINTER, POINTER, POINTER, INT64, POINTER)  # buffers, sizes, scratch, task, member
 _TASK_WORK = 4096  # elements; about a microsecond, below which sharing a task out does not pay
-
-
-def round_up(size: Dim, multiple: int) -> Dim:
-    return dims.ceildiv(size, multiple) * multiple
 
 
 class Kernel(StepBuilder):
@@ -39,8 +38,7 @@ class Kernel(StepBuilder):
         self, target: Target, step: Step, views: Mapping[Node, View], symbols: Sequence[str]
     ) -> None:
         self.module = ir.Module()
-        parameters = [POINTER, POINTER, POINTER, INT64, POINTER]  # buffers, sizes, scratch, ...
-        super().__init__(ir.Function(self.module, ir.FunctionType(ir.VoidType(), parameters), NAME))
+        super().__init__(ir.Function(self.module, ir.FunctionType(ir.VoidType(), PARAMETERS), NAME))
         self.function.attributes.add("nounwind")
         self.function.attributes.add("noinline")
         self.function.args[2].add_attribute("noalias")
@@ -82,13 +80,6 @@ class Kernel(StepBuilder):
             first = task * self.dim(each)
             yield from self.range(first, self.smaller(first + self.dim(each), self.dim(count)))
 
-    def unflatten(self, flat: Index, counts: Sequence[Dim]) -> list[Index]:
-        point: list[Index] = []
-        for count in reversed(counts[1:]):
-            point.insert(0, 0 if count == 1 else flat % self.dim(count))
-            flat = flat // self.dim(count)
-        return [0 if counts[0] == 1 else flat, *point]
-
     @contextmanager
     def on_change(self, latest: Variable, key: Index) -> Iterator[None]:
         """Runs the block unless it last ran for the same key."""
@@ -107,5 +98,5 @@ class Kernel(StepBuilder):
     def fault(self, index: Value, size: Index) -> None:
         """Reports an index out of range; the forward pass stops after this kernel."""
         self.may_fault = True
-        (self.sizes + HEADER.index("#fault index")).store(index)
-        (self.sizes + HEADER.index("#fault size")).store(size)
+        (self.sizes + FAULT_INDEX).store(index)
+        (self.sizes + FAULT_SIZE).store(size)

@@ -4,14 +4,17 @@ A task is a block of rows by a chunk of columns. Its sums go to scratch memory t
 and the epilogue then reads them back in long rows.
 """
 
+import math
 from dataclasses import dataclass
 
-from quaver.codegen.cpu.kernel import THREADS, Kernel, round_up
+from quaver.codegen.cpu.arithmetic import Arithmetic
+from quaver.codegen.cpu.kernel import THREADS, Kernel
 from quaver.codegen.cpu.packing import Left, Right
-from quaver.codegen.cpu.product import Arithmetic, Product
 from quaver.codegen.cpu.remainder import Remainder
 from quaver.codegen.cpu.tiles import Matrix, Tiling
 from quaver.codegen.cpu.tokens import Live
+from quaver.codegen.product import Product
+from quaver.codegen.sizes import fixed, round_up
 from quaver.codegen.values import Index, Pointer
 from quaver.ir import Dim, dims
 from quaver.ir.types import i64
@@ -47,7 +50,7 @@ def _rows_in_block(product: Product, blocking: Blocking, chunks: Dim) -> Dim:
 
 
 def matrix(k: Kernel, product: Product, arithmetic: Arithmetic, blocking: Blocking) -> None:
-    k.kind = f"{product.op.name} {arithmetic.dot.name}" + "+sparse" * arithmetic.split
+    k.kind = f"{product.op.name} {arithmetic.dot.name}{'+sparse' if arithmetic.split else ''}"
     _Matrix(k, product, arithmetic, blocking).emit()
 
 
@@ -75,8 +78,8 @@ class _Matrix:
         self.most_rows = round_up(blocking.block_rows, blocking.tile_rows)
         self.remainder, room = None, self.most_rows
         if self.right.sparse is not None:
-            columns, rows = (dims.estimate(x) for x in (self.right.padded_columns, self.most_rows))
-            self.remainder = Remainder(k, self.right.sparse, columns, rows)
+            columns = fixed(self.right.padded_columns)
+            self.remainder = Remainder(k, self.right.sparse, columns, self.most_rows)
             room = round_up(room, self.remainder.rows)
         self.sums = Matrix(k.scratch(arithmetic.dot.total, room * self.chunk), self.chunk)
         is_dense_layer = product.node.rank == 3 and not product.batch_shape
@@ -124,44 +127,46 @@ class _Matrix:
                 (initial + lane).store(k.constant(0, tiling.dot.total, tiling.width))
         weights = self.product.weights
         cold = weights is not None and weights.size >= _COLD_WEIGHTS
-        fewest_tiles = -(-min(48, dims.estimate(self.product.rows, 16)) // tiling.rows)
+        fewest_tiles = math.ceil(min(48, dims.estimate(self.product.rows, 16)) / tiling.rows)
         for at in k.range(0, depth if isinstance(depth, int) else k.maximum(depth, 1), piece):
-            count = depth if single else piece if even else k.smaller(depth - at, piece)
+            if single or even:
+                count: Index = depth if single else piece
+            else:
+                count = k.smaller(depth - at, piece)
             for column in k.range(0, task.width, tiling.width):
                 panel = panels + column * depth + at * tiling.width
                 # The next panel's piece, else the first panel's next piece, else the next chunk.
                 following = panel + depth * tiling.width
                 if not single:
-                    onward = k.index(at + count) < depth
-                    wrapped = panels + k.select(
-                        onward, (at + count) * tiling.width, self.chunk * depth
-                    )
-                    following = k.choose(
-                        k.index(column + tiling.width) < task.width, following, wrapped
-                    )
+                    deeper = k.index(at + count) < depth
+                    offset = k.select(deeper, (at + count) * tiling.width, self.chunk * depth)
+                    wrapped = panels + offset
+                    wider = k.index(column + tiling.width) < task.width
+                    following = k.choose(wider, following, wrapped)
                 # The first piece starts every row from `initial`; later ones resume from `sums`.
-                start = initial and Matrix(initial + column, 0)
+                start = Matrix(initial + column, 0) if initial else None
                 if start and not single:
                     resume = k.index(at) > 0
                     base = k.choose(resume, sums.at(0, column), start.base)
                     start = Matrix(base, k.select(resume, sums.row_stride, 0))
                 for row, rows in tiling.row_tiles(k, task.height):
-                    # A task's part of the result is too narrow for the hardware to see coming.
-                    for line in range(
-                        rows if dims.estimate(self.product.depth) >= _LONG_SUM else 0
-                    ):
-                        for address in self.writer.addresses(
-                            self._position(task, row + line, column)
-                        ):
-                            k.prefetch(address)
-                    ahead = (
-                        tiling.share_of(k, following, count, row, fewest_tiles) if cold else None
-                    )
-                    tile = (
-                        tiling.load(start.starting(row), rows) if start else tiling.zeros(k, rows)
-                    )
+                    self._prefetch_results(task, row, rows, column)
+                    ahead = None
+                    if cold:
+                        ahead = tiling.share_of(k, following, count, row, fewest_tiles)
+                    if start:
+                        tile = tiling.load(start.starting(row), rows)
+                    else:
+                        tile = tiling.zeros(k, rows)
                     tile = tiling.multiply(k, tile, left.starting(row, at), panel, count, ahead)
                     tiling.store(sums.starting(row, column), tile)
+
+    def _prefetch_results(self, task: _Task, row: Index, rows: int, column: Index) -> None:
+        """A task's part of the result is too narrow for the hardware to see coming."""
+        if dims.estimate(self.product.depth) >= _LONG_SUM:
+            for line in range(rows):
+                for address in self.writer.addresses(self._position(task, row + line, column)):
+                    self.k.prefetch(address)
 
     def _finish(self, task: _Task) -> None:
         """Runs the epilogue over a task's sums."""

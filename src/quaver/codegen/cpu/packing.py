@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from quaver.codegen.cpu.kernel import Kernel, round_up
-from quaver.codegen.cpu.product import Arithmetic, Product, centred
-from quaver.codegen.cpu.tiles import Matrix, Tiling
+from quaver.codegen.cpu.arithmetic import Arithmetic, centred
+from quaver.codegen.cpu.kernel import Kernel
+from quaver.codegen.cpu.tiles import CACHE_LINE, Matrix, Tiling
 from quaver.codegen.cpu.windows import locate, taps
+from quaver.codegen.product import Product
+from quaver.codegen.sizes import power_of_two_within, round_up
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import Array, Dim, DType, dims
 from quaver.ir.types import i16, i32, i64
@@ -14,7 +16,7 @@ from quaver.ops.accumulation import within_bound
 from quaver.passes.views import View
 
 
-def shifted(k: Kernel, x: Value, shift: int, dtype: DType) -> Value:
+def _shifted(k: Kernel, x: Value, shift: int, dtype: DType) -> Value:
     """`x - shift` in a type that is known to hold it; wrapping on the way does no harm."""
     x = k.cast(x, dtype)
     return x - int(np.array(shift).astype(dtype)) if shift else x
@@ -63,12 +65,9 @@ class Left:
             base = self.source.address([batch, 0 if numbers else first, 0])
             return Matrix(base, k.dim(self.source.stride(1) or 0), row_numbers=numbers)
         # An odd number of cache lines keeps a tile's rows out of each other's cache sets.
-        line = 64 // self.dot.left.itemsize
-        stride = (
-            self.depth
-            if dims.estimate(self.depth) < line
-            else round_up(self.depth, 2 * line) + line
-        )
+        line, stride = CACHE_LINE // self.dot.left.itemsize, self.depth
+        if dims.estimate(self.depth) >= line:
+            stride = round_up(self.depth, 2 * line) + line
         packed = Matrix(k.scratch(self.dot.left, most * stride), k.dim(stride))
         with k.on_change(self._packed_block, key):
             for row in k.range(count):
@@ -81,12 +80,12 @@ class Left:
                     packed.at(row, column).store(0)
         return packed
 
-    def _pieces(self, count: Dim) -> "list[tuple[Index, int]] | None":
+    def _pieces(self, count: Dim) -> list[tuple[Index, int]] | None:
         """A short fixed run as whole vectors, the last of which may overlap the one before."""
         most = self.k.target.vector_bytes // self.dot.left.itemsize
         if not isinstance(count, int) or count > 8 * most:
             return None
-        lanes = min(most, 1 << count.bit_length() - 1)
+        lanes = min(most, power_of_two_within(count))
         return [(min(start, count - lanes), lanes) for start in range(0, count, lanes)]
 
     def _copy(self, to: Pointer, at: list[Index] | None, count: Dim) -> None:
@@ -97,9 +96,8 @@ class Left:
             if at is None:
                 value = k.constant(self.product.op.left_zero - self.shift, self.dot.left)
             else:
-                value = shifted(
-                    k, self.source.load([*at, column], lanes), self.shift, self.dot.left
-                )
+                loaded = self.source.load([*at, column], lanes)
+                value = _shifted(k, loaded, self.shift, self.dot.left)
             (to + column).store(k.splat(value, lanes))
 
     def _copy_window(self, to: Pointer, group: Index, row: Index) -> None:
@@ -158,7 +156,9 @@ class Right:
 
     def initial(self, batch: Index, first: Index) -> Pointer | None:
         """What the sums of the columns from `first` start at, unless that is 0."""
-        return self._initial and self._initial + batch * self.k.dim(self.padded_columns) + first
+        if self._initial is None:
+            return None
+        return self._initial + batch * self.k.dim(self.padded_columns) + first
 
     def panels(self, key: Index, batch: Index, first: Index, count: Index, most: int) -> Pointer:
         """The panels for `count` columns from `first`."""
@@ -189,7 +189,7 @@ class Right:
 
         def read(row: Index, column: Index, lanes: int) -> Value:
             value = k.splat(source.load([batch, row, first + column], lanes), lanes)
-            return shifted(k, value, self.product.op.right_zero, dot.right)
+            return _shifted(k, value, self.product.op.right_zero, dot.right)
 
         whole = k.select(remaining >= width, depth // dot.depth * dot.depth, 0)
         for row in k.range(0, whole, dot.depth):

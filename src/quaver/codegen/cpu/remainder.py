@@ -9,6 +9,7 @@ import numpy as np
 
 from quaver.codegen.cpu.kernel import Kernel
 from quaver.codegen.cpu.tiles import Matrix, transposed
+from quaver.codegen.sizes import round_up
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import Array
 from quaver.ir.types import i16, i32, i64, u8, u16
@@ -35,7 +36,7 @@ class Remainder:
         self.k = k
         self.depth = weights.shape[1]
         self.rows = k.target.vector_bytes  # in a group: one vector of bytes
-        self.turned = k.scratch(u8, -(-most_rows // self.rows) * self.rows * self.depth)
+        self.turned = k.scratch(u8, round_up(most_rows, self.rows) * self.depth)
         self._turned_block = k.variable(-1)
         # A column is a run of entries: two positions, then their two weights.
         flat = np.flatnonzero(weights)

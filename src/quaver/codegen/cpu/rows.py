@@ -1,17 +1,14 @@
-"""Kernels that reduce: LayerNorm, softmax, quantization by rows, and Reduce itself.
-
-A row is reduced in 16 logical lanes, element i going to lane i % 16, and the lanes are then folded
-in halves. That order is the same on every target, and padding on the right does not disturb it.
-"""
+"""Kernels that reduce, in the order of `reducing`: LayerNorm, softmax, QuantizeRows and Reduce."""
 
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from quaver.codegen.access import Reader, extents
-from quaver.codegen.cpu.kernel import Kernel, round_up
+from quaver.codegen.access import Reader, Writer, extents
+from quaver.codegen.cpu.kernel import Kernel
 from quaver.codegen.cpu.tokens import live_rows
+from quaver.codegen.reducing import LANES, combiner
+from quaver.codegen.sizes import round_up
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import Dim, dims
 from quaver.ir.types import f32, i32
@@ -19,19 +16,6 @@ from quaver.ops import LayerNorm, Reduce
 from quaver.ops.quantized import quantize_in_row, row_affine
 from quaver.ops.transcendental import softmax_exp
 from quaver.ops.window import identity_of
-
-LANES = 16
-Combine = Callable[[Value, Value], Value]
-
-
-def combiner(k: Kernel, kind: str) -> Combine:
-    """Takes the running result first. A NaN never replaces it in a maximum or minimum."""
-    table: dict[str, Combine] = {
-        "max": lambda running, x: k.maximum(x, running),
-        "min": lambda running, x: k.minimum(x, running),
-        "prod": operator.mul,
-    }
-    return table.get(kind, operator.add)
 
 
 @dataclass
@@ -142,34 +126,40 @@ def reduce(k: Kernel) -> None:
         source = k.operands.reader(x, cuts[:1])
         for row in k.rows(outer, count):
             staged = Row.staged(k, source, row, count)
-            writer.store(
-                [row, 0, 0], staged.mean() if op.kind == "mean" else staged.reduce(op.kind)
-            )
+            total = staged.mean() if op.kind == "mean" else staged.reduce(op.kind)
+            writer.store([row, 0, 0], total)
         return
-    # Other axes keep the same order, with the 16 lanes in memory and a block of columns in each.
-    combine, identity = combiner(k, op.kind), identity_of(op.kind, x.dtype)
     source = k.operands.reader(x, cuts)
     block = math.gcd(inner, 64) if isinstance(inner, int) and inner % 16 == 0 else 64
     blocks = dims.ceildiv(inner, block)
     for item in k.rows(outer * blocks, count * block):
         row, start = k.unflatten(item, [outer, blocks])
         start = start * block
-        even = isinstance(inner, int) and (inner % block == 0 or inner < block)
-        width = (
-            k.dim(dims.minimum(inner, block)) if even else k.smaller(k.dim(inner) - start, block)
-        )
-        for column, lanes in k.vectors(width, 4 * k.target.lanes):
-            partials = k.local_array(x.dtype, LANES * lanes)
-            for lane in k.range(LANES):
-                (partials + lane * lanes).store(k.constant(identity, x.dtype, lanes))
-            for position in k.range(k.dim(count)):
-                partial = partials + position % LANES * lanes
-                term = source.load([row, position, start + column], lanes)
-                partial.store(combine(partial.load(lanes), term))
-            for half in (8, 4, 2, 1):
-                for lane in k.range(half):
-                    a, b = (partials + (lane + offset) * lanes for offset in (0, half))
-                    a.store(combine(a.load(lanes), b.load(lanes)))
-            total = partials.load(lanes)
-            total = total / k.cast(k.index(k.dim(count)), f32) if op.kind == "mean" else total
-            writer.store([row, 0, start + column], total)
+        if isinstance(inner, int) and (inner % block == 0 or inner < block):
+            width: Index = min(inner, block)
+        else:
+            width = k.smaller(k.dim(inner) - start, block)
+        _reduce_columns(k, op.kind, source, writer, row, start, width)
+
+
+def _reduce_columns(
+    k: Kernel, kind: str, source: Reader, writer: Writer, row: Index, start: Index, width: Index
+) -> None:
+    """Keeps the order of a row, with the 16 lanes in memory and a vector of columns in each."""
+    dtype, count = source.node.dtype, extents(source.shape, source.cuts)[1]
+    combine, identity = combiner(k, kind), identity_of(kind, dtype)
+    for column, lanes in k.vectors(width, 4 * k.target.lanes):
+        partials = k.local_array(dtype, LANES * lanes)
+        for lane in k.range(LANES):
+            (partials + lane * lanes).store(k.constant(identity, dtype, lanes))
+        for position in k.range(k.dim(count)):
+            partial = partials + position % LANES * lanes
+            term = source.load([row, position, start + column], lanes)
+            partial.store(combine(partial.load(lanes), term))
+        for half in (8, 4, 2, 1):
+            for lane in k.range(half):
+                a, b = (partials + (lane + offset) * lanes for offset in (0, half))
+                a.store(combine(a.load(lanes), b.load(lanes)))
+        total = partials.load(lanes)
+        total = total / k.cast(k.index(k.dim(count)), f32) if kind == "mean" else total
+        writer.store([row, 0, start + column], total)

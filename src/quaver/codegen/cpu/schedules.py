@@ -1,15 +1,17 @@
 """The choices that affect a product's speed: what the compiler picks, and what a tuner may try."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeAlias
 
 from quaver.codegen.cpu.dots import Dot
 from quaver.codegen.cpu.matrix import Blocking
-from quaver.codegen.cpu.product import Product
 from quaver.codegen.cpu.targets import Target
-from quaver.codegen.cpu.winograd import Winograd, is_exact
+from quaver.codegen.cpu.winograd import POINTS, Winograd, is_exact
+from quaver.codegen.product import Product
+from quaver.codegen.sizes import round_up
 from quaver.ir import dims
 
 Schedule: TypeAlias = Blocking | Winograd
@@ -18,10 +20,6 @@ _LEFT_BLOCK_BYTES = 256 << 10  # stays in a 512 KB L2 cache beside the weights t
 _RESIDENT_WEIGHT_BYTES = 160 << 10
 _THREAD_ROWS = 40
 _PANEL_BYTES = 16 << 10  # stays in L1
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def default_schedule(product: Product, dot: Dot, target: Target) -> Schedule:
@@ -43,7 +41,8 @@ def _default_winograd(product: Product, target: Target) -> Winograd:
     dot = target.word_dot
     assert dot is not None
     rows, vectors = _best_tile(dims.estimate(product.columns), dot)
-    tile_bytes = 36 * 2 * dims.estimate(product.depth) // 9
+    channels = dims.estimate(product.depth) // 9
+    tile_bytes = POINTS * channels * dot.left.itemsize
     return Winograd(rows, vectors, max(18, min(30, _LEFT_BLOCK_BYTES // tile_bytes)))
 
 
@@ -52,7 +51,7 @@ def _best_tile(columns: int, dot: Dot) -> tuple[int, int]:
 
     def cost(rank: int) -> float:
         vectors = dot.tiles[rank][1]
-        return _round_up(columns, vectors * dot.lanes) * (1.2 if vectors == 1 else 1 + rank / 16)
+        return round_up(columns, vectors * dot.lanes) * (1.2 if vectors == 1 else 1 + rank / 16)
 
     return dot.tiles[min(range(len(dot.tiles)), key=cost)]
 
@@ -61,15 +60,15 @@ def _default_blocking(product: Product, dot: Dot) -> Blocking:
     columns, depth = dims.estimate(product.columns), dims.estimate(product.depth)
     rows, vectors = _best_tile(columns, dot)
     width = vectors * dot.lanes
-    pieces = -(-depth * width * dot.right.itemsize // _PANEL_BYTES)
-    block_depth = _round_up(-(-depth // pieces), 4 * dot.depth * dot.steps)
+    pieces = math.ceil(depth * width * dot.right.itemsize / _PANEL_BYTES)
+    block_depth = round_up(math.ceil(depth / pieces), 4 * dot.depth * dot.steps)
     # Where rereading the weights is cheap, small blocks keep the sums in L1.
     resident = depth * columns * dot.right.itemsize <= _RESIDENT_WEIGHT_BYTES
     fitting = _LEFT_BLOCK_BYTES // (depth * dot.left.itemsize)
     block_rows = 48 if resident else min(256, max(64, fitting))
     chunk = 32 if depth >= 512 and dot.right.itemsize == 1 else 64
     if isinstance(product.columns, int) and resident and columns <= 192:
-        chunk = _round_up(columns, width)
+        chunk = round_up(columns, width)
     panels = max(1, min(chunk, columns + width - 1) // width)
     return Blocking(rows, vectors, block_rows, panels, block_depth, _THREAD_ROWS)
 
@@ -82,14 +81,15 @@ def candidates(product: Product, dot: Dot, target: Target) -> Iterator[Schedule]
     turn = 4 * dot.depth * dot.steps
     depth, columns = dims.estimate(product.depth), dims.estimate(product.columns)
     depths = {
-        min(_round_up(base.block_depth * n // 2, turn), _round_up(depth, turn))
-        for n in (1, 2, 4, 8)
+        min(round_up(base.block_depth * n // 2, turn), round_up(depth, turn)) for n in (1, 2, 4, 8)
     }
     for (rows, vectors), block_rows, chunk, block_depth in itertools.product(
         dot.tiles, (base.block_rows, 12, 24, 48, 96, 192, 384), (0, 16, 32, 64, 128), sorted(depths)
     ):
         width = vectors * dot.lanes
-        panels = min(max(1, chunk // width), -(-columns // width)) if chunk else base.chunk_panels
+        panels = base.chunk_panels
+        if chunk:
+            panels = min(max(1, chunk // width), math.ceil(columns / width))
         found.append(Blocking(rows, vectors, block_rows, panels, block_depth, _THREAD_ROWS))
     found += [replace(base, thread_rows=rows) for rows in (8, 1 << 20)]
     if (words := target.word_dot) and is_exact(product):

@@ -62,7 +62,7 @@ def _null(k: Builder) -> Pointer:
 def _call(k: Builder, function: Pointer, *arguments: Pointer | Value) -> None:
     # llvmlite reads the signature off the pointer's type, so an opaque pointer will not do.
     signature = ir.FunctionType(ir.VoidType(), [x.ir.type for x in arguments])
-    typed = k.ir.inttoptr(k.ir.ptrtoint(function.ir, INT64), signature.as_pointer())
+    typed = k.ir.inttoptr(function.address.ir, signature.as_pointer())
     k.ir.call(typed, [x.ir for x in arguments])
 
 
@@ -172,7 +172,7 @@ def _start(module: Any) -> None:
     length = (size * _MEMBER_WORDS + _MEMBERS) * 8
     allocate = k.declare("aligned_alloc", POINTER, [INT64, INT64])
     team = Pointer(k, k.ir.call(allocate, [k.index(128).ir, length.ir]), i64)
-    with k.when(k.wrap(k.ir.ptrtoint(team.ir, INT64), i64) == 0):
+    with k.when(team.address == 0):
         k.leave(team)
     for word in k.range(length // 8):
         (team + word).store(0)
@@ -185,10 +185,8 @@ def _start(module: Any) -> None:
         (member + _TEAM).store_pointer(team)
         (member + _NUMBER).store(number)
         with k.when(k.index(number) > 0):
-            # A member that cannot be started is not missed: the others take its tasks.
-            with k.when(
-                k.call("pthread_create", i32, member + _THREAD, _null(k), main, member) != 0
-            ):
+            error = k.call("pthread_create", i32, member + _THREAD, _null(k), main, member)
+            with k.when(error != 0):  # it is not missed: the others take its tasks
                 (member + _THREAD).store(0)
     k.finish(team)
 

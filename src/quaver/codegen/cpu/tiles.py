@@ -1,5 +1,6 @@
 """The innermost loops of every matrix product: a tile of sums held in registers."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -76,7 +77,8 @@ class Tiling:
         for row in k.range(0, done, self.rows):
             yield row, self.rows
         if isinstance(count, int):
-            yield from [(done, count % self.rows)] * bool(count % self.rows)
+            if count % self.rows:
+                yield done, count % self.rows
             return
         for height in sorted({self.rows // 2, 1} - {0, self.rows}, reverse=True):
             start, done = done, done + (count - done) // height * height
@@ -130,9 +132,10 @@ class Tiling:
 
         whole = depth // turn * turn
         for at in k.range(0, whole, turn):
-            for line in range(ahead.lines if ahead else 0):
-                assert ahead is not None
-                k.prefetch(ahead.start + self._fetched(at, ahead.lines) + self._fetched(turn, line))
+            if ahead:
+                for line in range(ahead.lines):
+                    first = ahead.start + self._fetched(at, ahead.lines)
+                    k.prefetch(first + self._fetched(turn, line))
             advance(at, dot.steps)
         if not isinstance(depth, int):
             for at in k.range(whole, depth, dot.depth):
@@ -149,7 +152,7 @@ class Tiling:
     def share_of(self, k: Kernel, panel: Pointer, depth: Index, row: Index, tiles: int) -> Prefetch:
         """Between them, the first `tiles` tiles of rows prefetch this piece of a panel."""
         turn_bytes = self.dot.depth * self.dot.steps * self.width * self.dot.right.itemsize
-        lines = -(-turn_bytes // (CACHE_LINE * tiles))
+        lines = math.ceil(turn_bytes / (CACHE_LINE * tiles))
         share, size = row // self.rows * self._fetched(depth, lines), depth * self.width
         return Prefetch(panel + k.select(k.index(share) < size, share, 0), lines)
 

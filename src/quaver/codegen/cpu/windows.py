@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from quaver.codegen.access import extents
 from quaver.codegen.cpu.kernel import Kernel
-from quaver.codegen.cpu.rows import combiner
+from quaver.codegen.reducing import combiner
 from quaver.codegen.values import Index, Value
 from quaver.ir import Shape
 from quaver.ops import Pool, Window

@@ -6,13 +6,16 @@ scaled to integers, and every transformed value fits int16. The tile then comes 
 provided |y| < 2^25, which is proved from the weights.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from quaver.codegen.cpu.kernel import THREADS, Kernel, round_up
-from quaver.codegen.cpu.product import Product, centred
+from quaver.codegen.cpu.arithmetic import centred
+from quaver.codegen.cpu.kernel import THREADS, Kernel
 from quaver.codegen.cpu.tiles import CACHE_LINE, Matrix, Tiling
+from quaver.codegen.product import Product
+from quaver.codegen.sizes import fixed, round_up
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import Array, dims
 from quaver.ir.types import i16, i32, i64
@@ -21,7 +24,7 @@ from quaver.ops import Conv
 # 24 G, except that a factor 8 of the last row is left to the output transform.
 _G = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 3]])
 _INVERSE_OF_9 = pow(9, -1, 2**32)
-_POINTS = 36
+POINTS = 36  # of a transformed tile
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ def _transformed_weights(product: Product, tiling: Tiling) -> Array:
     """[panels, 36, channels / depth, width, depth]"""
     taps = centred(product, np.dtype(np.float32)).reshape(9, -1)
     points = (np.kron(_G, _G).astype(np.float32) @ taps).astype(i16)  # exact: small whole numbers
-    return tiling.pack(points.reshape(_POINTS, -1, dims.estimate(product.columns))).swapaxes(0, 1)
+    return tiling.pack(points.reshape(POINTS, -1, fixed(product.columns))).swapaxes(0, 1)
 
 
 def winograd(k: Kernel, product: Product, schedule: Winograd) -> None:
@@ -81,9 +84,9 @@ def winograd(k: Kernel, product: Product, schedule: Winograd) -> None:
     k.kind = "Conv winograd"
     tiling = Tiling(dot, schedule.tile_rows, schedule.tile_vectors)
     weights = k.operands.constant(_transformed_weights(product, tiling))
-    channels, outputs = (dims.estimate(node.inputs[1].shape[axis]) for axis in (-1, 0))
+    channels, outputs = (fixed(node.inputs[1].shape[axis]) for axis in (-1, 0))
     grid = (node.shape[0], *(dims.ceildiv(size, 4) for size in node.shape[1:3]))
-    tiles, panels = dims.product(grid), -(-outputs // tiling.width)
+    tiles, panels = dims.product(grid), math.ceil(outputs / tiling.width)
     blocks = dims.ceildiv(tiles, schedule.block_tiles)
     blocks = dims.maximum(blocks, dims.minimum(dims.ceildiv(2 * THREADS - 1, panels), tiles))
     block = dims.maximum(round_up(dims.ceildiv(tiles, blocks), 2), 1)
@@ -91,9 +94,9 @@ def winograd(k: Kernel, product: Product, schedule: Winograd) -> None:
     # One matrix for each of the 36 points, a cache line apart so as not to share cache sets.
     input_stride = most * channels + CACHE_LINE // 2
     sum_stride = most * tiling.width + CACHE_LINE // 4
-    inputs, sums = k.scratch(i16, _POINTS * input_stride), k.scratch(i32, _POINTS * sum_stride)
+    inputs, sums = k.scratch(i16, POINTS * input_stride), k.scratch(i32, POINTS * sum_stride)
     panel_size = channels * tiling.width
-    row_tiles = -(-min(schedule.block_tiles, dims.estimate(tiles)) // tiling.rows)
+    row_tiles = math.ceil(min(schedule.block_tiles, dims.estimate(tiles)) / tiling.rows)
     transformed_block = k.variable(-1)
 
     for block_index, panel_index in k.tasks(dims.ceildiv(tiles, block), panels):
@@ -103,8 +106,8 @@ def winograd(k: Kernel, product: Product, schedule: Winograd) -> None:
             for tile in k.range(count):
                 place = k.unflatten(first + tile, grid)
                 _transform_input(k, product, place, inputs + tile * channels, input_stride)
-        for point in k.range(_POINTS):
-            panel = weights + (panel_index * _POINTS + point) * panel_size
+        for point in k.range(POINTS):
+            panel = weights + (panel_index * POINTS + point) * panel_size
             left = Matrix(inputs + point * input_stride, channels)
             into = Matrix(sums + point * sum_stride, tiling.width)
             for row, height in tiling.row_tiles(k, count):
@@ -126,13 +129,13 @@ def winograd(k: Kernel, product: Product, schedule: Winograd) -> None:
 def _transform_input(
     k: Kernel, product: Product, place: list[Index], to: Pointer, stride: int
 ) -> None:
-    op, x = product.op, product.node.inputs[0]
+    op, (x, filters) = product.op, product.node.inputs
     assert isinstance(op, Conv)
     height, width, channels = (k.dim(size) for size in x.shape[1:])
     source = k.operands.strided(k.operands.views[x], [3])
-    padding = k.operands.constant(np.full(dims.estimate(x.shape[3]), op.left_zero, x.dtype))
+    padding = k.operands.constant(np.full(fixed(filters.shape[-1]), op.left_zero, x.dtype))
     batch, tile_y, tile_x = place
-    pixels = k.local_array(i64, _POINTS)
+    pixels = k.local_array(i64, POINTS)
     for row in k.range(6):
         y = k.index(tile_y * 4 + row - k.dim(op.window.before[0]))
         for column in range(6):
@@ -141,7 +144,7 @@ def _transform_input(
             pixel = source.address([(batch * height + y) * width + at, 0])
             (pixels + row * 6 + column).store_pointer(k.choose(inside, pixel, padding))
     most = k.target.vector_bytes // 2
-    across = k.local_array(i16, _POINTS * most)
+    across = k.local_array(i16, POINTS * most)
     for channel, lanes in k.vectors(channels, most):
         for row in k.range(6):
             line = [(pixels + row * 6 + at).load_pointer(x.dtype) + channel for at in range(6)]

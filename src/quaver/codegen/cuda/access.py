@@ -35,8 +35,10 @@ class AlignedStrided(Strided):
         assert along == -1
         if self.aligned_lanes(lanes) == lanes:
             return self.address(indices).load(lanes, self._alignment(lanes))
-        if any(s == 0 and common_factor(lanes, size) == lanes for size, s in self.groups[-1][-1:]):
-            return self.address(indices).load()
+        if self.groups[-1]:
+            size, stride = self.groups[-1][-1]
+            if stride == 0 and common_factor(lanes, size) == lanes:  # all lanes are one element
+                return self.address(indices).load()
         return super().load(indices, lanes)
 
     def store(self, indices: Sequence[Index], value: Value) -> None:

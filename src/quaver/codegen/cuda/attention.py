@@ -11,8 +11,8 @@ from quaver.codegen.access import Reader, extents
 from quaver.codegen.cuda.dots import ThreadSums
 from quaver.codegen.cuda.instructions import fold_threads
 from quaver.codegen.cuda.kernel import Kernel, lanes_for, lanes_of
-from quaver.codegen.cuda.rows import combiner
 from quaver.codegen.cuda.staging import Panel
+from quaver.codegen.reducing import combiner
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import Node, Shape, dims
 from quaver.ir.types import f32, u8

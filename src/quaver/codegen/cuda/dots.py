@@ -105,9 +105,8 @@ class WarpSums:
 
     def _mma(self, shape: str, operands: list[Value], sums: list[Variable]) -> None:
         before = [total.get() for total in sums]
-        for total, value in zip(
-            sums, instructions.mma(self.k, shape, self.types, operands, before)
-        ):
+        after = instructions.mma(self.k, shape, self.types, operands, before)
+        for total, value in zip(sums, after):
             total.set(value)
 
     def results(self) -> Iterator[tuple[int, int, Value]]:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from quaver.codegen.cuda.architecture import Architecture
-from quaver.codegen.cuda.compiler import compile_program, is_native
+from quaver.codegen.cuda.compiler import compile_program
+from quaver.codegen.cuda.dispatch import is_native
 from quaver.codegen.cuda.plan import Plan
 from quaver.errors import QuaverError
 from quaver.files import replacing

@@ -1,11 +1,12 @@
 """PTX instructions that LLVM has no general name for: shuffles, dot products and copies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
 
 from quaver.codegen.cuda.kernel import GLOBAL_POINTER, SHARED_POINTER, WARP, Kernel, lanes_of
+from quaver.codegen.reducing import Combine
 from quaver.codegen.values import Pointer, Value, llvm_type
 from quaver.ir import DType
 from quaver.ir.types import i32
@@ -23,9 +24,7 @@ def exchange(k: Kernel, x: Value, distance: int) -> Value:
     return k.cast(theirs, x.dtype) if narrow else k.reinterpret(theirs, x.dtype)
 
 
-def fold_threads(
-    k: Kernel, x: Value, count: int, combine: Callable[[Value, Value], Value]
-) -> Value:
+def fold_threads(k: Kernel, x: Value, count: int, combine: Combine) -> Value:
     """Combines each run of `count` threads by halves, as `Value.fold` does lanes; all get it."""
     while count := count // 2:
         x = combine(x, exchange(k, x, count))

@@ -7,7 +7,7 @@ the launch plan refuses tensors that are too large for that.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from llvmlite import ir
 
@@ -98,13 +98,6 @@ class Kernel(StepBuilder):
             yield from (first + start for start in range(0, count, step))  # loads overlap
         else:
             yield from self.range(first, self.dim(count), step)
-
-    def unflatten(self, flat: Index, counts: Sequence[Dim]) -> list[Index]:
-        point: list[Index] = []
-        for count in reversed(counts[1:]):
-            point.insert(0, 0 if count == 1 else flat % self.dim(count))
-            flat = flat // self.dim(count)
-        return [0 if counts[0] == 1 else flat, *point]
 
     def shared(self, dtype: DType, count: int) -> Pointer:
         """Memory that the block's threads have in common."""

@@ -39,9 +39,8 @@ class _LineSums:
         with k.when(k.thread < self.count):
             for chunk in range(panel.chunks):
                 for word in lanes_of(panel.load(k.thread, chunk, i32)):
-                    self.total.set(
-                        instructions.dp4a(k, [self.dtype, u8], word, ones, self.total.get())
-                    )
+                    total = instructions.dp4a(k, [self.dtype, u8], word, ones, self.total.get())
+                    self.total.set(total)
 
     def publish(self, terms: Pointer) -> None:
         with self.k.when(self.k.thread < self.count):
@@ -117,10 +116,8 @@ class _Block:
         results = list(self.sums.results())
         mine = self.slab + (self.sums.row * self.slab_width + self.sums.column)
         lanes = lanes_for(self.product.columns)
-        row, column = (
-            k.thread // (tile.columns // lanes),
-            k.thread % (tile.columns // lanes) * lanes,
-        )
+        threads_in_row = tile.columns // lanes
+        row, column = k.thread // threads_in_row, k.thread % threads_in_row * lanes
         rows = k.smaller(k.dim(self.product.rows) - self.top, tile.rows)
         for first in k.range(0, rows, _SLAB_ROWS):
             for start in range(0, tile.rows, _SLAB_ROWS):
@@ -132,7 +129,7 @@ class _Block:
             k.barrier()
             with k.when(self.side + column < k.dim(self.product.columns)):
                 end = k.minimum(rows - first, _SLAB_ROWS)
-                for line in k.range(row, end, k.threads * lanes // tile.columns):
+                for line in k.range(row, end, k.threads // threads_in_row):
                     alignment = min(lanes * self.slab.dtype.itemsize, VECTOR_BYTES)
                     value = (self.slab + (line * self.slab_width + column)).load(lanes, alignment)
                     self._store(first + line, column, self._centred(first + line, column, value))
@@ -156,17 +153,17 @@ class _Block:
         k, product = self.k, self.product
         row, column, last = self.top + row, self.side + column, product.node.rank - 1
         if isinstance(product.op, Conv):
-            k.operands.writer([last]).store(
-                [row, self.batch * k.dim(product.columns) + column], value
-            )
+            writer = k.operands.writer([last])
+            writer.store([row, self.batch * k.dim(product.columns) + column], value)
         else:
-            k.operands.writer([len(product.batch_shape), last]).store(
-                [self.batch, row, column], value
-            )
+            writer = k.operands.writer([len(product.batch_shape), last])
+            writer.store([self.batch, row, column], value)
 
 
 def matrix(k: Kernel, product: GpuProduct, tile: Tile) -> None:
-    instruction = "mma" if tile.tensor_cores else "dp4a" if product.on_bytes else product.node.dtype
+    instruction = product.node.dtype.name
+    if product.on_bytes:
+        instruction = "mma" if tile.tensor_cores else "dp4a"
     k.kind = f"{product.op.name} {instruction} {tile.rows}x{tile.columns}"
     # Otherwise ptxas may spill a few registers, to fit a second block on a multiprocessor.
     k.attributes["nvvm.minctasm"] = "1"

@@ -42,7 +42,7 @@ FAULT_BYTES = 16
 @dataclass(frozen=True)
 class Plan:
     kernels: dict[str, str]  # PTX by entry point
-    steps: tuple[tuple[Launch, ...], ...]  # of each, launches with the same result; see `choose`
+    steps: tuple[tuple[Launch, ...], ...]  # of each, launches to choose from, large tile first
     slots: tuple[tuple[Dim, ...], ...]  # of the arena: the sizes of their tenants
     faults: tuple[Fault, ...]
     tensor_sizes: tuple[tuple[str, Dim], ...]  # each with a node that has it; in elements

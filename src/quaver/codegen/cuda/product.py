@@ -11,10 +11,10 @@ from functools import cached_property
 import numpy as np
 
 from quaver.codegen.access import extents
-from quaver.codegen.cpu.product import Product
 from quaver.codegen.cuda.access import VECTOR_BYTES, common_factor
 from quaver.codegen.cuda.kernel import Kernel
 from quaver.codegen.cuda.windows import seen_pixel
+from quaver.codegen.product import Product
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import Dim, DType, Node
 from quaver.ir.types import i32, i64

@@ -1,15 +1,15 @@
 """Kernels that reduce: LayerNorm, softmax, quantization by rows, and Reduce itself.
 
-A block takes a row. Float sums keep the CPU's order, and so its bits: element i goes to thread
-i % 16, and those are folded in halves. Whatever does not depend on order uses all the threads.
+A block takes a row. Float sums keep the order of `reducing`, with a thread for each lane.
+Whatever does not depend on order uses all the threads.
 """
 
-import operator
 from collections.abc import Callable, Iterator
 
 from quaver.codegen.access import extents
 from quaver.codegen.cuda.instructions import fold_threads
 from quaver.codegen.cuda.kernel import WARP, Kernel, lanes_for, lanes_of
+from quaver.codegen.reducing import LANES, combiner
 from quaver.codegen.values import Index, Value
 from quaver.ir import Dim, dims
 from quaver.ir.types import f32, i32
@@ -18,17 +18,7 @@ from quaver.ops.quantized import quantize_in_row, row_affine
 from quaver.ops.transcendental import softmax_exp
 from quaver.ops.window import identity_of
 
-_SUM_LANES = 16
 _WIDEST_STAGED = 8192
-Combine = Callable[[Value, Value], Value]
-
-
-def combiner(k: Kernel, kind: str) -> Combine:
-    """Takes the running result first. A NaN never replaces it in a maximum or minimum."""
-    if kind in ("max", "min"):
-        choose = k.maximum if kind == "max" else k.minimum
-        return lambda running, x: choose(x, running)
-    return operator.mul if kind == "prod" else operator.add
 
 
 def _in_order(
@@ -37,10 +27,10 @@ def _in_order(
     """Reduces `count` terms in a run of 16 threads, all of which get the result."""
     combine, dtype = combiner(k, kind), k.anchor.inputs[0].dtype
     running = k.variable(k.constant(identity_of(kind, dtype), dtype, lanes))
-    for position in k.range(k.thread % _SUM_LANES, k.dim(count), _SUM_LANES):
+    for position in k.range(k.thread % LANES, k.dim(count), LANES):
         running.set(combine(running.get(), term(position)))
     parts = lanes_of(running.get())
-    return k.vector([fold_threads(k, part, _SUM_LANES, combine) for part in parts])
+    return k.vector([fold_threads(k, part, LANES, combine) for part in parts])
 
 
 class Row:
@@ -56,11 +46,10 @@ class Row:
         self.lanes = lanes_for(self.width)
         source = k.operands.reader(x, [cut])
         self.load: Callable[[Index, int], Value] = lambda at, n: source.load([self.number, at], n)
-        staged = isinstance(self.width, int) and _SUM_LANES < self.width <= _WIDEST_STAGED
-        self._memory = (
-            k.shared(f32, dims.estimate(self.width)) if staged and x.dtype == f32 else None
-        )
-        self.apply(lambda x: x)
+        self._memory = None
+        if isinstance(self.width, int) and LANES < self.width <= _WIDEST_STAGED and x.dtype == f32:
+            self._memory = k.shared(f32, self.width)
+            self.apply(lambda x: x)  # which fills it
 
     def pieces(self) -> Iterator[tuple[Index, Value]]:
         """This thread's share of the row."""
@@ -68,6 +57,7 @@ class Row:
             yield column, self.load(column, self.lanes)
 
     def apply(self, function: Callable[[Value], Value]) -> None:
+        """From now on, the row holds `function` of each element."""
         memory, load = self._memory, self.load
         if memory is None:
             self.load = lambda column, lanes: function(load(column, lanes))
@@ -149,13 +139,13 @@ def reduce(k: Kernel) -> None:
             writer.store([row.number, 0, 0], finished(total))
         return
     # Along other axes, each run of 16 threads takes a few columns. Idle runs repeat the last.
-    source, lanes, runs = k.operands.reader(x, cuts), lanes_for(inner), 4 * WARP // _SUM_LANES
+    source, lanes, runs = k.operands.reader(x, cuts), lanes_for(inner), 4 * WARP // LANES
     items = outer * (inner // lanes)
     (group,) = k.grid(4 * WARP, dims.ceildiv(items, runs))
-    item = group * runs + k.thread // _SUM_LANES
+    item = group * runs + k.thread // LANES
     block, piece = k.unflatten(k.minimum(item, k.dim(items) - 1), [outer, inner // lanes])
     total = _in_order(
         k, op.kind, count, lambda at: source.load([block, at, piece * lanes], lanes), lanes
     )
-    with k.when((k.thread % _SUM_LANES == 0) & (item < k.dim(items))):
+    with k.when((k.thread % LANES == 0) & (item < k.dim(items))):
         writer.store([block, 0, piece * lanes], finished(total))

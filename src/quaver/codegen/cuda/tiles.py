@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from quaver.codegen.cuda.architecture import Architecture
 from quaver.codegen.cuda.kernel import SHARED_BYTES, WARP
 from quaver.codegen.cuda.product import GpuProduct
+from quaver.codegen.sizes import round_up
 from quaver.ir import dims
 
 
@@ -64,5 +65,5 @@ def default_tiles(product: GpuProduct, architecture: Architecture) -> list[Tile]
     if isinstance(product.rows, int) and rows <= 32:
         return small
     # A tile of 128 columns or 64 only where at most a quarter of them would be idle.
-    width = next((w for w in (128, 64) if -columns % w * 3 <= columns), 32)
+    width = next((w for w in (128, 64) if 3 * round_up(columns, w) <= 4 * columns), 32)
     return deepest(64 if rows <= 64 and width > 32 else 128, width, 64) + small

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from quaver.codegen.access import extents
 from quaver.codegen.cuda.kernel import Kernel, lanes_for
-from quaver.codegen.cuda.rows import combiner
+from quaver.codegen.product import depthwise_filters
+from quaver.codegen.reducing import combiner
 from quaver.codegen.values import Index, Value
-from quaver.ir import Node, Shape
+from quaver.ir import Shape
 from quaver.ops import Conv, Pool, Window
 from quaver.ops.products import is_narrow
 from quaver.ops.window import identity_of
@@ -54,14 +55,8 @@ def pool(k: Kernel) -> None:
         k.operands.writer(cuts).store([pixel, piece * lanes], running.get())
 
 
-def is_depthwise(node: Node) -> bool:
-    if not isinstance(node.op, Conv) or (filters := node.inputs[1].value) is None:
-        return False
-    return node.op.groups > 1 and (len(filters), filters.shape[-1]) == (node.op.groups, 1)
-
-
 def depthwise(k: Kernel) -> None:
-    node, op, x, filters = k.anchor, k.anchor.op, k.anchor.inputs[0], k.anchor.inputs[1].value
+    node, op, x, filters = k.anchor, k.anchor.op, k.anchor.inputs[0], depthwise_filters(k.anchor)
     assert isinstance(op, Conv) and filters is not None
     k.kind = f"depthwise {x.dtype}"
     cuts, channels = [x.rank - 1], len(filters)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from quaver.codegen.cpu import team
 from quaver.codegen.cpu.compiler import generate_program, object_code
-from quaver.codegen.cpu.support import is_native
 from quaver.codegen.cpu.targets import Target, export_target
+from quaver.codegen.support import is_native
 from quaver.codegen.tuned import Tuned
 from quaver.errors import ModelError, QuaverError
 from quaver.formats.c import api, processor, texts

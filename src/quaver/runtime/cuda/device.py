@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from quaver.codegen.cuda import compiler
+from quaver.codegen.cuda import compiler, dispatch
 from quaver.codegen.cuda.architecture import Architecture
 from quaver.codegen.cuda.product import GpuProduct
 from quaver.codegen.cuda.tiles import Tile, candidates, default_tiles
@@ -53,7 +53,7 @@ class Cuda:
         return self.gpu.model
 
     def is_native(self, node: Node) -> bool:
-        return compiler.is_native(node)
+        return dispatch.is_native(node)
 
     def load(self, graph: Graph) -> CudaExecutable:
         return self._load(graph, self.architecture)

@@ -1,18 +1,11 @@
 """x86 with AVX2 and FMA."""
 
-from llvmlite import ir
-
 from quaver.codegen.builder import Builder
 from quaver.codegen.cpu import dots
+from quaver.codegen.cpu.targets.pinning import AVX2, pinned
 from quaver.codegen.cpu.targets.record import Target
 from quaver.codegen.values import Value
 from quaver.ir.types import f32, i8, i16, i32, u8
-
-
-def pinned(k: Builder, x: Value) -> Value:
-    """Stops LLVM from regrouping a chain of additions, which would spill registers."""
-    kind = ir.FunctionType(x.ir.type, [x.ir.type])
-    return k.wrap(k.ir.asm(kind, "", "=x,0", [x.ir], side_effect=True), x.dtype, x.lanes)
 
 
 def _byte_pairs(k: Builder, a: Value, b: Value) -> Value:
@@ -20,7 +13,7 @@ def _byte_pairs(k: Builder, a: Value, b: Value) -> Value:
 
 
 def _word_pairs(k: Builder, total: Value, a: Value, b: Value) -> Value:
-    return pinned(k, total + k.call("llvm.x86.avx2.pmadd.wd", i32, a, b, lanes=8))
+    return pinned(k, total + k.call("llvm.x86.avx2.pmadd.wd", i32, a, b, lanes=8), AVX2)
 
 
 def _bounded(chain: int, tiles: list[tuple[int, int]]) -> dots.BoundedDot:
@@ -33,8 +26,8 @@ def _bounded(chain: int, tiles: list[tuple[int, int]]) -> dots.BoundedDot:
         lanes=8,
         tiles=tiles,
         chain=chain,
-        multiply=lambda k, a, b: pinned(k, _byte_pairs(k, a, b)),
-        multiply_add=lambda k, partial, a, b: pinned(k, partial + _byte_pairs(k, a, b)),
+        multiply=lambda k, a, b: pinned(k, _byte_pairs(k, a, b), AVX2),
+        multiply_add=lambda k, partial, a, b: pinned(k, partial + _byte_pairs(k, a, b), AVX2),
         widen_add=lambda k, total, partial: _word_pairs(k, total, partial, k.constant(1, i16, 16)),
     )
 
@@ -46,7 +39,6 @@ def avx2(triple: str) -> Target:
         "x86-64-v3",
         features=("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe"),
         vector_bytes=32,
-        registers=16,
         float_dot=dots.plain(f32, 32, [(6, 2), (4, 3), (8, 1)]),
         integer_dots=(
             _bounded(4, [(3, 2), (2, 3), (6, 1)]),

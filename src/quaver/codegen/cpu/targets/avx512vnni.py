@@ -18,7 +18,6 @@ def avx512vnni(triple: str) -> Target:
         "x86-64-v4",
         features=(*avx2(triple).features, *_AVX512),
         vector_bytes=64,
-        registers=32,
         float_dot=dots.plain(f32, 64, _TILES),
         integer_dots=vnni_dots(16, _TILES),
         tuning=("+fast-dpwssd", "-prefer-256-bit"),

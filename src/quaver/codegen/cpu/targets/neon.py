@@ -82,7 +82,6 @@ def neon(triple: str) -> Target:
         "generic",
         features=("neon",),
         vector_bytes=16,
-        registers=32,
         float_dot=FLOAT_DOT,
         integer_dots=(_bounded(4), _bounded(2), WORD_DOT),
     )

@@ -5,13 +5,14 @@ from llvmlite import ir
 from quaver.codegen.builder import Builder
 from quaver.codegen.values import Value
 
-# How inline assembly asks for any vector register.
-X86 = "v"
+# How inline assembly asks for a vector register.
+AVX2 = "x"  # one of the first 16
+X86 = "v"  # any, AVX-512's included
 ARM = "w"
 
 
 def pinned(k: Builder, x: Value, registers: str) -> Value:
-    """Stops LLVM from moving later loads above this point, which would spill registers."""
+    """Stops LLVM from regrouping sums or hoisting loads across this point; both would spill."""
     kind = ir.FunctionType(x.ir.type, [x.ir.type])
     held = k.ir.asm(kind, "", f"={registers},0", [x.ir], side_effect=True)
     return k.wrap(held, x.dtype, x.lanes)

@@ -14,7 +14,6 @@ class Target:
     cpu: str  # LLVM's name, which sets the scheduling model
     features: Sequence[str]  # LLVM's names; a host needs all of them
     vector_bytes: int
-    registers: int
     float_dot: Dot
     integer_dots: Sequence[Dot]  # fastest first; the first that is exact for the operands is used
     tuning: Sequence[str] = ()  # LLVM's switches that ask nothing of the host, with their + or -

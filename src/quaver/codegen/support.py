@@ -1,4 +1,4 @@
-"""Which nodes have a CPU kernel."""
+"""Which nodes have a kernel. The CPU has every one of these, and a GPU may have fewer."""
 
 from quaver.ir import Node, Result
 from quaver.ir.types import f32

@@ -1,5 +1,6 @@
-"""A MatMul or Conv seen as a batch of matrix products, and the instruction that suits it."""
+"""Chooses the fastest dot instruction that it can prove exact for a product's operands."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,49 +8,11 @@ import numpy as np
 from quaver.codegen.cpu import dots
 from quaver.codegen.cpu.remainder import MOST_DEPTH
 from quaver.codegen.cpu.targets import Target
-from quaver.ir import Array, Dim, DType, Node, Shape, dims
+from quaver.codegen.product import Product
+from quaver.ir import Array, DType, dims
 from quaver.ir.types import f32, i16, i32, u8
-from quaver.ops import Conv, MatMul
 from quaver.ops.accumulation import largest_safe_group, within_bound
 from quaver.ops.products import is_narrow
-
-
-@dataclass(frozen=True)
-class Product:
-    """`batches` products of [rows, depth] by [depth, columns]. A Conv's batches are its groups."""
-
-    node: Node
-    op: Conv | MatMul
-    batch_shape: Shape
-    rows: Dim
-    depth: Dim
-    columns: Dim
-    weights: Array | None  # [batches, depth, columns], if the right operand is constant
-
-    @property
-    def batches(self) -> Dim:
-        return dims.product(self.batch_shape)
-
-    @staticmethod
-    def of(node: Node) -> "Product":
-        op, (left, right) = node.op, node.inputs
-        weights = right.value
-        if isinstance(op, Conv):
-            depth, columns = dims.product(right.shape[1:]), right.shape[0] // op.groups
-            if weights is not None:
-                weights = weights.reshape(op.groups, len(weights) // op.groups, -1).swapaxes(1, 2)
-            rows = dims.product(node.shape[:-1])
-            return Product(node, op, (op.groups,), rows, depth, columns, weights)
-        assert isinstance(op, MatMul)
-        depth, columns = right.shape[-2:]
-        if dims.product(right.shape[:-2]) == 1:  # one right matrix: every other axis is rows
-            weights = None if weights is None else weights.reshape(1, *weights.shape[-2:])
-            return Product(node, op, (), dims.product(node.shape[:-1]), depth, columns, weights)
-        if weights is not None and right.shape[:-2] == node.shape[:-2]:
-            weights = weights.reshape(-1, *weights.shape[-2:])
-        else:
-            weights = None
-        return Product(node, op, node.shape[:-2], left.shape[-2], depth, columns, weights)
 
 
 @dataclass(frozen=True)
@@ -95,20 +58,21 @@ def _split(product: Product, target: Target, rival: dots.Dot) -> Arithmetic | No
     batches, depth, columns = weights.shape
     if left.dtype.itemsize != 1 or weights.itemsize != 1 or abs(product.op.right_zero) > 255:
         return None
+    # A plain matrix has one row for each sample, and a batch is most often 1.
     few_rows = product.node.rank == 2 or dims.estimate(product.rows) < 16
     if batches != 1 or depth > MOST_DEPTH or (few_rows and dims.estimate(product.rows, 1) < 16):
         return None
-    sample = weights[0, :, :: -(-columns // 64)].T.astype(i16) - product.op.right_zero
+    sample = weights[0, :, :: math.ceil(columns / 64)].T.astype(i16) - product.op.right_zero
 
     def cost(dot: dots.Dot) -> float:
         density = float((within_bound(sample, dot.group) != sample).mean())
         transposing: float = 4 / depth + 2 / columns
         return _multiplies(dot) + 1.5 * density * _multiplies(words) + transposing
 
-    least, _, dot = min((cost(dot), rank, dot) for rank, dot in enumerate(bounded))
-    return (
-        Arithmetic(dot, int(np.iinfo(left.dtype).min), True) if least < _multiplies(rival) else None
-    )
+    costs = [cost(dot) for dot in bounded]
+    if min(costs) >= _multiplies(rival):
+        return None
+    return Arithmetic(bounded[np.argmin(costs)], int(np.iinfo(left.dtype).min), split=True)
 
 
 def _unsplit(product: Product, target: Target) -> Arithmetic:
