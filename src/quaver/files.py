@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from quaver.errors import QuaverError
@@ -11,19 +11,25 @@ from quaver.errors import QuaverError
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yields a scratch path beside `path`, which it replaces if the block succeeds."""
-    scratch = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex}.part")
+    """Yields a scratch path beside `path`, which it replaces if the block succeeds.
+
+    The new file gets the old one's permissions, so that a private one stays private.
+    """
+    # Names are limited to 255 bytes, and a character takes up to 4.
+    scratch = path.parent / f".{path.name[:50]}.{uuid.uuid4().hex}.part"
     try:
         scratch.touch(exist_ok=False)
         mode = scratch.stat().st_mode
+        with suppress(FileNotFoundError):
+            mode = path.stat().st_mode
         yield scratch
-        scratch.chmod(mode)  # some writers swap in a private temporary file
         if durable:
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
+        scratch.chmod(mode & 0o777)  # last, as some writers swap in a temporary file of their own
         scratch.replace(path)
     except OSError as error:
         raise QuaverError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
-        if scratch.exists():
+        with suppress(OSError):
             scratch.unlink()
