@@ -23,24 +23,25 @@ __version__ = "0.1.0"
 # NumPy, ONNX and LLVM take a second to import, so each name loads on first use.
 _HOMES = {
     "Config": "quaver.quantization",
-    "InferenceSession": "quaver.session",
-    "from_torch": "quaver.formats.pytorch",
-    "quantize": "quaver.quantization",
     "Engine": "quaver.runtime.engine",
     "Graph": "quaver.ir",
+    "InferenceSession": "quaver.session",
     "compile": "quaver.runtime.engine",
+    "from_torch": "quaver.formats.pytorch",
     "interpret": "quaver.ops.interpreter",
     "load": "quaver.formats",
+    "quantize": "quaver.quantization",
     "save": "quaver.formats",
     "to_integer": "quaver.passes.integer",
 }
+_SUBMODULES = ("backend", "cluster", "data", "evaluate", "quantization", "session", "tune")
 
 __all__ = ["QuaverError"]
 __all__ += list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("backend", "data", "evaluate", "tune"):
+    if name in _SUBMODULES:
         return import_module(f"quaver.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'quaver' has no attribute {name!r}")
@@ -50,4 +51,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *_HOMES, *_SUBMODULES})

@@ -1,8 +1,4 @@
-"""ONNX's backend interface on the compiled engine.
-
-prepared = quaver.backend.prepare(model)
-(y,) = prepared.run([x])
-"""
+"""ONNX's backend interface on the compiled engine: `prepare(model).run([x])`."""
 
 import threading
 from collections.abc import Hashable, Mapping, Sequence
@@ -21,7 +17,15 @@ from quaver.ir import Array, Input, TensorType, feeds
 from quaver.ir.graph import in_order
 from quaver.runtime.engine import Engine, compile
 
-__all__ = ["Backend", "Prepared", "prepare", "run_model", "run_node", "supports_device"]
+__all__ = [
+    "Backend",
+    "Prepared",
+    "is_compatible",
+    "prepare",
+    "run_model",
+    "run_node",
+    "supports_device",
+]
 
 _MOST_ENGINES = 16
 

@@ -2,24 +2,18 @@
 
 import functools
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from quaver import formats
 from quaver.errors import InputError, ModelError, QuaverError
-from quaver.formats.sources import locate
-from quaver.ir import Array, Graph, dims, feeds
+from quaver.ir import Array, dims, feeds
 from quaver.runtime.engine import Engine, compile
 from quaver.session import signature
+from quaver.session.model import Model
 from quaver.session.options import CPU, TARGETS, SessionOptions, choose_provider
 from quaver.session.signature import ModelMetadata, NodeArg, Signature
-
-if TYPE_CHECKING:
-    import onnx
 
 FixedShapes = tuple[tuple[str, tuple[int, ...]], ...]
 
@@ -42,15 +36,13 @@ class InferenceSession:
         **ignored: Any,
     ) -> None:
         self._options = sess_options or SessionOptions()
-        self._model = _Model(path_or_bytes)
+        self._model = Model(path_or_bytes)
         self._start(providers)
 
     def _start(self, providers: Sequence[Any] | None) -> None:
         self._provider = choose_provider(providers)
-        target, threads = (
-            TARGETS[self._provider],
-            max(self._options.intra_op_num_threads, 0) or None,
-        )
+        target = TARGETS[self._provider]
+        threads = max(self._options.intra_op_num_threads, 0) or None
         self._specialised = functools.lru_cache(_KEPT_ENGINES)(
             functools.partial(_compile_for, self._model, target, threads)
         )
@@ -65,11 +57,13 @@ class InferenceSession:
             self._engine = compile(graph, target, threads)
 
     def _needs_sizes(self, error: ModelError) -> bool:
-        from quaver.formats.onnx.registry import NotConstant
+        """Whether the import might succeed once the inputs' sizes are known."""
+        from quaver.formats.onnx.registry import NotConstant  # imports onnx, which a .qvr spares
 
-        return any(isinstance(x, NotConstant) for x in (error, error.__context__)) and any(
-            not isinstance(size, int) for x in self.get_inputs() for size in x.shape or [None]
-        )
+        if not any(isinstance(cause, NotConstant) for cause in (error, error.__context__)):
+            return False
+        sizes = (size for given in self.get_inputs() for size in given.shape or [None])
+        return not all(isinstance(size, int) for size in sizes)
 
     def run(
         self,
@@ -163,45 +157,5 @@ class InferenceSession:
         """A session never changes its provider by itself."""
 
 
-class _Model:
-    """Where the model is, so that it can be read again for other sizes."""
-
-    def __init__(self, given: str | bytes | os.PathLike[str]) -> None:
-        self._given: str | bytes
-        if isinstance(given, bytes | bytearray | memoryview):
-            self._given = bytes(given)
-            self.is_onnx = not self._given.startswith(b'{"__metadata__"', 8)
-        else:
-            found = locate(os.fspath(given))
-            self.is_onnx = found.kind == "onnx"
-            self._given = str(found.files[0].absolute()) if self.is_onnx else os.fspath(given)
-
-    def load(self, shapes: formats.Shapes | None) -> Graph:
-        if isinstance(self._given, str):
-            return formats.load_integer(self._given, shapes)
-        if self.is_onnx:
-            from quaver.formats.onnx import import_model
-
-            return import_model(self.proto(), shapes)
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            path = Path(folder, "model.qvr")
-            path.write_bytes(self._given)
-            return formats.load(path)
-
-    def proto(self) -> "onnx.ModelProto":
-        import onnx
-        from google.protobuf.message import DecodeError
-
-        if isinstance(self._given, str):
-            return onnx.load(self._given, "protobuf", load_external_data=False)
-        try:
-            model = onnx.load_from_string(self._given)
-        except DecodeError as error:
-            raise ModelError(f"the bytes are neither an ONNX nor a .qvr model: {error}") from None
-        if not model.graph.output:
-            raise ModelError("the bytes are neither an ONNX nor a .qvr model")
-        return model
-
-
-def _compile_for(model: _Model, target: str, threads: int | None, shapes: FixedShapes) -> Engine:
+def _compile_for(model: Model, target: str, threads: int | None, shapes: FixedShapes) -> Engine:
     return compile(model.load(dict(shapes)), target, threads)
