@@ -27,7 +27,8 @@ from rivals import Rivals, _Reader
 import quaver
 from quaver.cli import run_script
 from quaver.cli.console import note, one_line, print_table
-from quaver.cli.options import DataOptions, Threads, with_data
+from quaver.cli.data_options import DataOptions, with_data
+from quaver.cli.options import Threads
 from quaver.ops import Conv, MatMul
 
 USUAL = "qat:bert-base qdq:resnet50 qoperator:resnet50 dynamic:minilm export:resnet50 export:minilm"

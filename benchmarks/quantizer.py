@@ -24,7 +24,7 @@ import typer
 import quaver
 from quaver.cli import run_script
 from quaver.cli.console import print_table
-from quaver.cli.options import DataOptions, with_data
+from quaver.cli.data_options import DataOptions, with_data
 from quaver.evaluate import evaluate
 from quaver.evaluate.fidelity import fidelity
 from quaver.ops import Attention

@@ -25,7 +25,8 @@ from rivals import Rivals
 import quaver
 from quaver.cli import run_script
 from quaver.cli.console import note, one_line, print_json, print_table
-from quaver.cli.options import DataOptions, Json, Threads, with_data
+from quaver.cli.data_options import DataOptions, with_data
+from quaver.cli.options import Json, Threads
 from quaver.data import listing
 from quaver.data.synthetic import synthetic_feed
 from quaver.evaluate.fidelity import Fidelity

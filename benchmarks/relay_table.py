@@ -17,7 +17,8 @@ import typer
 import quaver
 from quaver.cli import run_script
 from quaver.cli.console import note, print_json, print_table, progress
-from quaver.cli.options import DataOptions, Json, Threads, with_data
+from quaver.cli.data_options import DataOptions, with_data
+from quaver.cli.options import Json, Threads
 from quaver.evaluate import evaluate
 from quaver.ops import Attention
 

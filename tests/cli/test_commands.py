@@ -19,7 +19,8 @@ from samples import (
 from support import onnx_model, oracle
 
 from quaver.cli import main
-from quaver.cli.options import DataOptions, parse_shapes
+from quaver.cli.data_options import DataOptions
+from quaver.cli.options import parse_shapes
 from quaver.data.options import Options
 
 WEIGHTS = np.float32([[1, 0], [0, 1], [0, 0]])
@@ -100,6 +101,29 @@ def test_run_on_text_does_not_depend_on_the_batch(quaver, tmp_path):
     assert np.allclose(np.load("2.npz")["embedding"][0], tokens.mean(0), atol=1e-5)
 
 
+def test_flags_for_another_kind_of_data_get_a_warning(quaver):
+    assert "warning" not in quaver("run exact.onnx --data d.npz --limit 2")[2]
+    code, _, err = quaver("run exact.onnx --data d.npz --range 0,1 --max-length 9 --labels a.csv")
+    assert code == 0 and "ignoring --labels, --range, --max-length: no effect on d.npz" in err
+
+
+def test_labels_that_are_named_must_be_one_for_each_sample(quaver):
+    np.savez("hot.npz", x=np.eye(3, dtype="f"), hot=np.eye(3, 2))
+    code, _, err = quaver("eval exact.onnx --data hot.npz --label-column hot")
+    assert code == 1 and "has shape [3, 2], not one label" in err
+
+
+def test_hold_out_counts_samples_when_the_model_fixes_its_batch(quaver):
+    np.savez("many.npz", x=np.random.default_rng(0).standard_normal((24, 3), np.float32))
+    code, out, _ = quaver("quantize exact.onnx --shape x=8,3 --data many.npz --hold-out 5 -o q.qvr")
+    assert code == 0 and "on 5 held-out samples" in out
+
+
+def test_convert_takes_a_suffix_in_any_case(quaver):
+    assert quaver("convert exact.onnx -o OUT.ONNX --profile tensorrt")[0] == 0
+    assert quaver("eval OUT.ONNX --data d.npz --expect-top1 80")[0] == 0
+
+
 @pytest.mark.parametrize(
     ("gate", "code"),
     [
@@ -136,7 +160,13 @@ def test_bench_profiles_each_kernel(quaver):
         ("run missing.onnx --data d.npz", "missing.onnx"),
         ("run exact.onnx", "--data"),
         ("run exact.onnx --data nowhere", "no file or folder at nowhere"),
-        ("run exact.onnx --data d.npz -o d.npz", "would replace the samples"),
+        ("run exact.onnx --data d.npz -o d.npz", "already an input"),
+        ("convert exact.onnx -o exact.onnx", "already an input"),
+        ("convert folder -o folder/model.onnx", "already an input"),
+        ("convert exact.onnx -o folder.qvr", "it is a folder"),
+        ("quantize folder --data d.npz -o folder/model.onnx", "already an input"),
+        ("quantize exact.onnx --statistics s.json --report s.json -o q.qvr", "already an input"),
+        ("quantize exact.onnx --tokenizer t.json --save-mix t.json -o q.qvr", "already an input"),
         ("run exact.onnx --data d.npz -o no/out.npz", "no folder no"),
         ("run exact.onnx --data d.npz --shape x", "NAME=1,3,224,224"),
         ("eval exact.onnx --data d.npz --max-drop 1", "--against"),
@@ -145,7 +175,9 @@ def test_bench_profiles_each_kernel(quaver):
         ("bench exact.onnx --length 64", "does not apply"),
     ],
 )
-def test_a_refusal_is_one_line_and_exit_code_1(quaver, line, cause):
+def test_a_refusal_is_one_line_and_exit_code_1(quaver, tmp_path, line, cause):
+    write(tmp_path / "folder" / "model.onnx", (tmp_path / "exact.onnx").read_bytes())
+    (tmp_path / "folder.qvr").mkdir()
     code, out, err = quaver(line)
     assert (code, out) == (1, "")
     assert err.splitlines()[-1].startswith("error: ") and cause in err.splitlines()[-1]

@@ -171,3 +171,8 @@ def test_embeddings_leave_padding_out(tmp_path, pooling, pool):
     report = evaluate(rough, path, exact, batch=3)
     assert report.cosine == pytest.approx((alone[0] * alone[1]).sum(1).mean(), abs=1e-5)
     assert report.samples == 5 and report.top1 is None and report.neighbour_overlap > 50
+
+
+def test_a_few_right_answers_do_not_make_macro_f1_certain():
+    score = metrics.macro_f1(Counter({(0, 0): 7, (1, 1): 5}))
+    assert (score.value, round(score.low, 2), score.high) == (100, 75.75, 100)

@@ -124,6 +124,11 @@ def test_a_killed_worker_loses_nothing(address, task, tmp_path, monkeypatch):
     assert report == evaluate(int8, samples, graph)
 
 
+def test_scoring_takes_paths_as_it_does_in_one_process(address, task, tmp_path):
+    given = (tmp_path / "float.onnx", tmp_path / "data.npz")
+    assert cluster.evaluate(*given, limit=9, address=address) == evaluate(*given, limit=9)
+
+
 def test_tuning_records_name_the_processor_that_measured_them(address, task, tmp_path, monkeypatch):
     graph, samples = task
     quaver.save(quaver.quantize(graph, samples), tmp_path / "int8.qvr")

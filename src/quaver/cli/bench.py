@@ -7,6 +7,7 @@ import typer
 
 from quaver.cli import options
 from quaver.cli.console import one_line, print_json, print_table, progress, track
+from quaver.cli.data_options import DataOptions, with_data
 from quaver.errors import QuaverError
 
 if TYPE_CHECKING:
@@ -14,10 +15,10 @@ if TYPE_CHECKING:
     from quaver.runtime.engine import Engine
 
 
-@options.with_data
+@with_data
 def command(
     model: options.Model,
-    data: options.DataOptions,
+    data: DataOptions,
     profile: Annotated[
         bool, typer.Option("--profile", help="Also time each kernel, and give its GMAC/s.")
     ] = False,
@@ -40,11 +41,10 @@ def command(
     kernels = _profile(engine, feed, min(repeat, 9)) if profile else None
     shapes = {name: list(array.shape) for name, array in feed.items()}
     if as_json:
-        setting = {"target": engine.target, "threads": engine.threads, "inputs": shapes}
-        measured = {f"{name}_ms": value for name, value in times.items()}
-        print_json(
-            setting | {"calls": repeat} | measured | ({"kernels": kernels} if profile else {})
-        )
+        document: dict[str, Any] = {"target": engine.target, "threads": engine.threads}
+        document |= {"inputs": shapes, "calls": repeat}
+        document |= {f"{name}_ms": value for name, value in times.items()}
+        print_json(document | ({"kernels": kernels} if profile else {}))
         return
     if kernels is not None:
         _print_kernels(kernels)
@@ -53,9 +53,7 @@ def command(
     print(", ".join(f"{name} {value:.3f} ms" for name, value in times.items()))
 
 
-def _feed(
-    graph: "Graph", data: options.DataOptions, batch: int | None, length: int | None
-) -> "Feed":
+def _feed(graph: "Graph", data: DataOptions, batch: int | None, length: int | None) -> "Feed":
     if data.path is None:
         return options.made_up_feed(graph, batch, length)
     if length is not None:

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from quaver.cli.console import note, one_line, progress
-from quaver.cli.options import Model, Shapes, parse_shapes
+from quaver.cli.destinations import check_destinations, check_model_suffix
+from quaver.cli.options import Model, Shapes, load_to_run
 from quaver.errors import QuaverError
 
 _MOST_REASONS = 10
@@ -32,16 +33,16 @@ def command(
     ] = Profile.DEFAULT,
 ) -> None:
     """Convert a model to .qvr or .onnx. What it has quantized runs on integers; needs no data."""
-    from quaver.formats import load_integer, save
+    from quaver.formats import save
     from quaver.passes.integer import float_reasons, integer_mac_share, to_integer
 
-    if output.suffix not in (".qvr", ".onnx"):
-        raise QuaverError(f"cannot tell which format to write to {output}; end it in .qvr or .onnx")
-    if profile != Profile.DEFAULT and output.suffix != ".onnx":
+    check_model_suffix(output)
+    if profile != Profile.DEFAULT and output.suffix.lower() != ".onnx":
         raise QuaverError("--profile applies to .onnx files only")
-    with progress("Converting"):
-        graph = load_integer(model, parse_shapes(shape) or None)
-        graph = to_integer(graph, hard_fail=True) if hard_fail else graph
+    check_destinations([output], model)
+    graph = load_to_run(model, shape)
+    if hard_fail:
+        graph = to_integer(graph, hard_fail=True)
     with progress("Writing"):
         save(graph, output, profile=profile.value)
     share, reasons = integer_mac_share(graph), float_reasons(graph)

@@ -7,16 +7,17 @@ import typer
 
 from quaver.cli import options
 from quaver.cli.console import GATE_FAILED, note, print_json, print_table, progress
+from quaver.cli.data_options import DataOptions, with_data
 from quaver.errors import QuaverError
 
 if TYPE_CHECKING:
     from quaver.evaluate import Report
 
 
-@options.with_data
+@with_data
 def command(
     model: options.Model,
-    data: options.DataOptions,
+    data: DataOptions,
     against: Annotated[
         str | None, typer.Option(metavar="FLOAT", help="The float model to compare with.")
     ] = None,
@@ -39,7 +40,7 @@ def command(
     threads: options.Threads = None,
 ) -> None:
     """Score a model on labelled samples, and compare it with float."""
-    from quaver.evaluate import with_metadata_of
+    from quaver.evaluate.arguments import loaded_pair
     from quaver.evaluate.report import summarize
     from quaver.evaluate.scoring import Scorer
 
@@ -50,7 +51,7 @@ def command(
         raise QuaverError("--max-drop needs the float model; name it with --against")
     graph = options.load_to_run(model, shape)
     reference = None if against is None else options.load_model(against, shape)
-    graph = with_metadata_of(graph, reference)
+    graph, reference = loaded_pair(graph, reference)
     samples = data.open(graph)
     scorer = Scorer(graph, samples, reference, output=output_name, target=target, threads=threads)
     if gates and not scorer.has_labels:

@@ -1,4 +1,4 @@
-"""`quaver export`"""
+"""`quaver export`."""
 
 from pathlib import Path
 from typing import Annotated

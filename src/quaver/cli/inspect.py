@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
-from quaver.cli.console import one_line, print_json, print_table, progress
-from quaver.cli.options import Json, Model, Shapes, parse_shapes
+from quaver.cli.console import one_line, print_json, print_table
+from quaver.cli.options import Json, Model, Shapes, load_to_run
 
 
 def command(
     model: Model,
     shape: Shapes = None,
-    json: Json = False,
+    as_json: Json = False,
     every: Annotated[
         bool, typer.Option("--all", help="List every operator, not only the main ones.")
     ] = False,
@@ -20,17 +20,16 @@ def command(
 ) -> None:
     """Show a model as it would run: inputs, outputs, size and each operator's precision."""
     from quaver.evaluate.inspection import describe
-    from quaver.formats import load_integer
 
-    with progress("Loading"):
-        graph = load_integer(model, parse_shapes(shape) or None)
+    graph = load_to_run(model, shape)
     description = describe(graph)
-    if json:
+    if as_json:
         print_json(description | ({"graph": str(graph)} if print_graph else {}))
         return
     if print_graph:
         for line in [*str(graph).splitlines(), ""]:
-            print(line[: len(line) - len(line.lstrip(" "))] + one_line(line))
+            indent = len(line) - len(line.lstrip(" "))
+            print(" " * indent + one_line(line))
     _print_operators(description["operators"], every)
     _print_summary(description)
 

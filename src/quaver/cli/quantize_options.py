@@ -1,7 +1,5 @@
 """The flags of `quaver quantize` that become a `Config`."""
 
-import functools
-import inspect
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from quaver.cli.options import expand
 from quaver.errors import QuaverError
 
 if TYPE_CHECKING:
@@ -54,25 +53,17 @@ _FLAGS: list[tuple[str, Any, str, str]] = [
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces a command's parameter `settings` with the flags above. It gets those given."""
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    signature = inspect.signature(command, eval_str=True)
-    parameters = [p.replace(kind=keyword) for p in signature.parameters.values()]
-    parameters = [p for p in parameters if p.name != "settings"]
+    flags = {}
     for name, kind, metavar, description in _FLAGS:
         word = name.replace("_", "-")
         flag = f"--{word}/--no-{word}" if kind is bool else f"--{word}"
         option = typer.Option(flag, metavar=metavar or None, help=description, show_default=False)
-        annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
-        parameters.append(inspect.Parameter(name, keyword, default=None, annotation=annotation))
+        flags[name] = Annotated[kind | None, option]
+    return expand(command, "settings", flags, _given)
 
-    @functools.wraps(command)
-    def expanded(**given: Any) -> None:
-        values = {name: given.pop(name) for name, *_ in _FLAGS}
-        command(settings={k: v for k, v in values.items() if v not in (None, [])}, **given)
 
-    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    expanded.__annotations__ = {p.name: p.annotation for p in parameters}
-    return expanded
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value not in (None, [])}
 
 
 def config_of(settings: dict[str, Any]) -> "Config":

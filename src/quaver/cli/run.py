@@ -7,6 +7,8 @@ import typer
 
 from quaver.cli import options
 from quaver.cli.console import note, print_json, print_table, progress
+from quaver.cli.data_options import DataOptions, with_data
+from quaver.cli.destinations import check_destinations
 from quaver.errors import QuaverError
 
 if TYPE_CHECKING:
@@ -14,10 +16,10 @@ if TYPE_CHECKING:
     from quaver.evaluate.predicting import Predictions
 
 
-@options.with_data
+@with_data
 def command(
     model: options.Model,
-    data: options.DataOptions,
+    data: DataOptions,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="OUT.npz", help="Where to write the outputs."),
@@ -37,8 +39,9 @@ def command(
     from quaver.evaluate.heads import Classifier
     from quaver.evaluate.predicting import Predictions
 
-    if output is not None:
-        _check_destination(output, data.path)
+    if output is not None and output.suffix.lower() != ".npz":
+        raise QuaverError(f"the outputs are written as NumPy arrays; end {output} in .npz")
+    check_destinations([output], model, data.files)
     graph = options.load_to_run(model, shape)
     samples = data.open(graph)
     predictions = Predictions(graph, samples, output_name)
@@ -61,15 +64,6 @@ def command(
         note("Add -o OUT.npz to keep these arrays.")
 
 
-def _check_destination(output: Path, data: Path | None) -> None:
-    if output.suffix.lower() != ".npz":
-        raise QuaverError(f"the outputs are written as NumPy arrays; end {output} in .npz")
-    if not output.parent.is_dir():
-        raise QuaverError(f"cannot write {output}: there is no folder {output.parent}")
-    if data is not None and output.resolve() == data.resolve():
-        raise QuaverError(f"writing {output} would replace the samples; choose another name")
-
-
 def _print_labels(predictions: "Predictions", head: "Classifier", top: int, as_json: bool) -> None:
     columns = ("sample", "class", "probability", "label")
     rows = [
@@ -79,6 +73,7 @@ def _print_labels(predictions: "Predictions", head: "Classifier", top: int, as_j
     ]
     if as_json:
         print_json([dict(zip(columns, row)) for row in rows])
-    else:
-        shown = len(columns) if head.names else -1
-        print_table(columns[:shown], [(a, b, f"{p:.4f}", c)[:shown] for a, b, p, c in rows])
+        return
+    shown = 4 if head.names else 3
+    cells = [(sample, number, f"{chance:.4f}", label) for sample, number, chance, label in rows]
+    print_table(columns[:shown], [row[:shown] for row in cells])

@@ -41,7 +41,6 @@ def command(
     ] = None,
 ) -> None:
     """Search for faster kernels on this machine. Run it again to resume."""
-    from quaver import cluster
     from quaver.tune import extract_tasks, tune
 
     graph = options.load_to_run(model, shape)
@@ -49,7 +48,11 @@ def command(
     if list_only:
         _print_tasks(extract_tasks(graph, target, shapes), as_json)
         return
-    search = tune if ray is None else partial(cluster.tune, address=ray)
+    search: Callable[..., Outcome] = tune
+    if ray is not None:
+        from quaver import cluster
+
+        search = partial(cluster.tune, address=ray)
     with _stages() as report:
         outcome = search(
             graph,

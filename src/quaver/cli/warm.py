@@ -34,11 +34,8 @@ def command(
     except OSError as error:
         raise QuaverError(f"cannot write to the cache at {folder}: {error.strerror}") from error
     for model in models:
-        # `load` followed by `compile` takes the first road, and commands and sessions the second.
-        graphs = [
-            options.load_model(model, shape),
-            options.load_to_run(model, shape),
-        ]
+        # A program compiles what `load` gives; commands and sessions convert that first.
+        graphs = [options.load_model(model, shape), options.load_to_run(model, shape)]
         for target in targets or ["cpu"]:
             with progress("Compiling"):
                 for graph in graphs:

@@ -9,7 +9,8 @@ from quaver import tune as tuning
 from quaver.cluster.workers import Packed, connected, spread
 from quaver.data import Batch, Dataset
 from quaver.errors import QuaverError
-from quaver.evaluate import Report, with_metadata_of
+from quaver.evaluate import Report
+from quaver.evaluate.arguments import Data, Model, loaded_pair, opened
 from quaver.evaluate.report import summarize
 from quaver.evaluate.scoring import Scorer
 from quaver.evaluate.tally import Tally
@@ -52,19 +53,21 @@ def _calibration(
 
 
 def evaluate(
-    graph: Graph,
-    samples: Dataset,
-    against: Graph | None = None,
+    graph: Model,
+    samples: Data,
+    against: Model | None = None,
     *,
     address: str | None = None,
     batch: int | None = None,
     output: str | None = None,
     target: str = "cpu",
     advance: Callable[[int], None] = lambda steps: None,
+    **options: Any,
 ) -> Report:
     """`quaver.evaluate.evaluate` on a cluster."""
     _refuse_gpu(target)
-    graph = with_metadata_of(graph, against)
+    graph, against = loaded_pair(graph, against)
+    samples = opened(samples, graph, options)
     Scorer(graph, samples, against, output=output)  # refuses before the cluster is troubled
     reference = Packed(against) if against else None
     setup = partial(_scoring, Packed(graph), samples, reference, output, target)

@@ -1,5 +1,6 @@
 """Feeds from the files that users have: arrays, pictures, RecordIO and text."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -10,12 +11,15 @@ from quaver.data.arrays import ArrayFile, FeedFolder
 from quaver.data.dataset import Batch, DataError, Dataset, Source
 from quaver.data.options import Location, Options
 from quaver.data.pictures import PictureFiles, PictureRecords, Pictures, takes_pictures
+from quaver.data.preprocessing import Preprocessing
 from quaver.ir import Graph, TensorType
 
 __all__ = ["Batch", "DataError", "Dataset", "open_data"]
 
 POOLINGS = ("mean", "cls", "max", "last")
 _ARRAYS = (".npz", ".npy")
+_FOR_PICTURES = ("preset", *(item.name for item in fields(Preprocessing)))
+_FOR_TEXT = ("tokenizer", "text_column", "pair_column", "max_length")
 
 
 def open_data(path: Location, graph: Graph, **options: Any) -> Dataset:
@@ -36,6 +40,7 @@ def open_data(path: Location, graph: Graph, **options: Any) -> Dataset:
         raise DataError(f"cannot read {error.filename or path}: {error.strerror}") from None
     if not source.names:
         raise DataError(f"there are no samples in {path}")
+    _warn_of_unused(chosen, source, Path(path))
     metadata = _metadata(source, chosen, graph.metadata)
     samples = Dataset(source, inputs, range(len(source.names)), metadata)
     next(iter(samples.select([0])))  # a misfit shows now, before any long work
@@ -85,6 +90,19 @@ def _pictures(
     else:
         found = listing.list_table(path, path.parent, options.label_column)
     return PictureFiles(found, inputs, steps)
+
+
+def _warn_of_unused(options: Options, source: Source, path: Path) -> None:
+    """Someone who gives --preset with arrays believes that they are being normalised."""
+    unused: list[str] = []
+    if not (isinstance(source, Pictures) and path.is_dir()):
+        unused.append("labels")
+    if not isinstance(source, Pictures):
+        unused += _FOR_PICTURES
+    if not isinstance(source, text.Texts):
+        unused += _FOR_TEXT
+    if flags := options.given(unused):
+        warnings.warn(f"ignoring {', '.join(flags)}: no effect on {path}", stacklevel=3)
 
 
 def _metadata(source: Source, options: Options, stored: Mapping[str, Any]) -> dict[str, Any]:

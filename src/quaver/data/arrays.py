@@ -105,10 +105,15 @@ def _contents(path: Path, inputs: Mapping[str, TensorType]) -> dict[str, _Stored
 def _labels(path: Path, spare: Mapping[str, _Stored], name: str | None) -> list[str] | None:
     if name is not None and name not in spare:
         raise DataError(f"{path} has no array of labels named {name!r}")
-    name = name or next((name for name in _LABEL_ARRAYS if name in spare), None)
-    if name is None or math.prod(spare[name].shape[1:]) != 1:
+    found = name or next((usual for usual in _LABEL_ARRAYS if usual in spare), None)
+    if found is None:
         return None
-    values = spare[name].read().reshape(-1).tolist()
+    if math.prod(spare[found].shape[1:]) != 1:
+        if name is None:  # such as a language model's, one for each token
+            return None
+        shape = list(spare[found].shape)
+        raise DataError(f"{name!r} in {path} has shape {shape}, not one label for each sample")
+    values = spare[found].read().reshape(-1).tolist()
     return [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in values]
 
 
@@ -174,12 +179,10 @@ class FeedFolder(Source):
         self.files, self.inputs = files, inputs
         self.names = [path.name for path in files]
         self.description = f"feeds from {files[0].parent}"
-        labels = [
-            _labels(
-                path, {k: x for k, x in _contents(path, inputs).items() if k not in inputs}, label
-            )
-            for path in files
-        ]
+        labels = []
+        for path in files:
+            spare = {name: x for name, x in _contents(path, inputs).items() if name not in inputs}
+            labels.append(_labels(path, spare, label))
         if all(labels):
             self.labels = [found or [] for found in labels]
 

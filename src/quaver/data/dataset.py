@@ -65,6 +65,10 @@ class Dataset:
         count = f"{len(self)} of {total}" if len(self) < total else str(total)
         return f"{count} {self.source.description}"
 
+    def singly(self) -> Iterator[Feed]:
+        """One item for each sample, even if the model takes only larger batches."""
+        return (sample for _, sample in self._read(_READ_AHEAD))
+
     def select(self, positions: Iterable[int]) -> Dataset:
         return replace(self, indices=[self.indices[position] for position in positions])
 

@@ -74,7 +74,7 @@ def list_table(path: Path, folder: Path, column: str | None) -> Listing:
                 raise DataError(f"{path}, line {line}: the picture {written!r} {cause}")
             name = matches[0]
         files.append(name)
-    for name, count in Counter(files).most_common(1):
+    for name, count in Counter(files).items():
         if count > 1:
             raise DataError(f"{path} lists {name} {count} times; keep one row for each picture")
     labels = [label for _, _, label in entries]

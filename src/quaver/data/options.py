@@ -1,7 +1,7 @@
 """How to read samples. Each option is the command line's flag of the same name."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -36,3 +36,8 @@ class Options:
     max_length: int | None = None
     pooling: str | None = None
     normalize: bool | None = None
+
+    def given(self, names: Iterable[str]) -> list[str]:
+        """The flags of those of these options that are set."""
+        chosen = (name for name in names if getattr(self, name) is not None)
+        return ["--" + name.removeprefix("pixel_").replace("_", "-") for name in chosen]

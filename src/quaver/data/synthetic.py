@@ -26,7 +26,8 @@ def synthetic_feed(
         shape = dims.evaluate_shape(declared.shape, sizes)
         if declared.dtype.kind == "f" and "mask" not in name.lower():
             feed[name] = random.standard_normal(shape).astype(declared.dtype)
-        else:  # 1 is a real position in a mask and a valid token; some models have one segment
-            segments = "type" in name.lower() or "segment" in name.lower()
-            feed[name] = np.full(shape, not segments, declared.dtype)
+        elif "type" in name.lower() or "segment" in name.lower():  # some models have one segment
+            feed[name] = np.zeros(shape, declared.dtype)
+        else:  # 1 is a real position in a mask, and a valid token
+            feed[name] = np.ones(shape, declared.dtype)
     return feed

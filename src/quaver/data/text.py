@@ -144,9 +144,8 @@ class Texts(Source):
 
         rows, labels, columns = read_texts(path, options)
         self.texts = [texts for _, texts in rows]
-        if rows and self.max_length <= self.tokenizer.num_special_tokens_to_add(
-            len(rows[0][1]) > 1
-        ):
+        paired = any(len(texts) > 1 for texts in self.texts)
+        if self.max_length <= self.tokenizer.num_special_tokens_to_add(paired):
             raise DataError(f"{self.max_length} tokens leave no room for text; raise --max-length")
         self.names = [f"{path.name}, line {number}" for number, _ in rows]
         self.labels = [[label] for label in labels] if labels else None

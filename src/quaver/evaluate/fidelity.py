@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from fractions import Fraction
+from types import EllipsisType
 
 import numpy as np
 
@@ -101,8 +102,10 @@ class Fidelity(Energies):
             real = np.broadcast_to(True if mask is None else mask, want.shape)
             numbers = self._parts[name].numbers(sizes)
             # Summed row by row, the result is the same at any batch size.
-            by_row = node.rank and node.shape[0] in batch
-            for row in range(len(want))[:count] if by_row else [...]:
+            rows: Iterable[int | EllipsisType] = [...]  # with no batch axis, all at once
+            if node.rank and node.shape[0] in batch:
+                rows = range(len(want[:count]))
+            for row in rows:
                 a, b = want[row][real[row]], got[row][real[row]]
                 self.by_name[name].add(a, b)
                 if numbers is not None:

@@ -100,7 +100,8 @@ def find_head(
 
 def _vector_width(graph: Graph, node: Node) -> int | None:
     """N, if the node holds N values for each sample: [N], [batch, N], [batch, N, 1, 1]..."""
-    sizes = [size for size in node.shape[node.rank > 1 :] if size != 1]
+    of_a_sample = node.shape[1:] if node.rank > 1 else node.shape
+    sizes = [size for size in of_a_sample if size != 1]
     lengths = [x.shape[-1] for x in graph.inputs.values() if x.rank == 2 and x.dtype.kind == "i"]
     per_token = bool(sizes) and sizes[0] in lengths  # as a span's start logits are
     return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], int) and not per_token else None

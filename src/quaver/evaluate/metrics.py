@@ -58,7 +58,10 @@ def macro_f1(confusion: Counter[tuple[int, int]]) -> Estimate:
         seen = np.bincount(labels, weights, classes) + np.bincount(predicted, weights, classes)
         return 100 * float(np.mean(2 * right[seen > 0] / seen[seen > 0]))
 
-    random, total = np.random.default_rng(0), counts.sum()
+    total, hits = int(counts.sum()), int(counts[labels == predicted].sum())
+    if hits in (0, total):  # every resample would score the same, and claim certainty
+        return proportion(hits, total)
+    random = np.random.default_rng(0)
     draws = np.array([score(random.multinomial(total, counts / total)) for _ in range(_RESAMPLES)])
     # Resampling loses rare classes, which shifts the draws; only their spread is used.
     low, high = score(counts) + np.percentile(draws - draws.mean(), [2.5, 97.5])

@@ -1,6 +1,6 @@
 """The result of an evaluation."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,8 +31,7 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Plain values, without those not measured. "top1" has "top1_interval" beside it."""
         document: dict[str, Any] = {}
-        for name in asdict(self):
-            value = getattr(self, name)
+        for name, value in vars(self).items():
             if isinstance(value, Estimate):
                 document |= {name: value.value, f"{name}_interval": [value.low, value.high]}
             elif value is not None:
@@ -52,9 +51,8 @@ def summarize(tally: Tally) -> Report:
         drop = metrics.paired_difference(lead, tally.disputed, tally.samples)
         report = replace(report, against=_scores(tally.float_hits, tally), drop=drop)
     if tally.embeddings:
-        own, floats = map(
-            np.stack, zip(*map(tally.embeddings.__getitem__, sorted(tally.embeddings)))
-        )
+        pairs = [tally.embeddings[sample] for sample in sorted(tally.embeddings)]
+        own, floats = (np.stack(vectors) for vectors in zip(*pairs))
         cosines = metrics.cosines(own, floats)
         report = replace(
             report,

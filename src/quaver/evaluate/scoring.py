@@ -28,7 +28,8 @@ class Scorer:
         target: str = "cpu",
         threads: int | None = None,
     ) -> None:
-        self._graph, self._against = graph, against and _with_outputs_of(graph, against)
+        self._graph = graph
+        self._against = None if against is None else _with_outputs_of(graph, against)
         self._target, self._threads = target, threads
         self._names = samples.source.names
         self.head = find_head(graph, {**graph.metadata, **samples.metadata}, output)
