@@ -288,3 +288,30 @@ def test_an_index_that_would_land_in_another_row_is_refused(operator, indices, a
     engine = quaver.compile(import_model(model), cache=False)
     with pytest.raises(quaver.QuaverError, match="out of range for an axis of 4"):
         engine.run(feed)
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])
+def test_valid_padding_overrides_pads(operator):
+    attributes = dict(kernel_shape=[2, 2], auto_pad="VALID", pads=[1] * 4)
+    agrees(*build(operator, [IMAGE], 18, 1, (), attributes, symbolic=True))
+
+
+@pytest.mark.parametrize(
+    ("operator", "operands", "outputs", "attributes", "words"),
+    [
+        ("Squeeze", [X, [1]], 1, {}, "axis 1 of .* is not of size 1"),
+        ("Concat", [X, X], 1, {"axis": 3}, "axis 3 is out of range"),
+        ("Split", [X, [1, 1, 1]], 2, {}, "3 sizes for 2 outputs"),
+    ],
+)
+def test_a_misfit_is_named(operator, operands, outputs, attributes, words):
+    model, _ = build(operator, operands, 18, outputs, (), attributes, symbolic=False)
+    with pytest.raises(quaver.QuaverError, match=words):
+        import_model(model)
+
+
+def test_a_split_that_would_leave_rows_out_is_refused():
+    model, feed = build("Split", [X, [1, 1]], 18, 2, (), {}, symbolic=True)
+    graph = agrees(model, {"in0": X[:2]})
+    with pytest.raises(quaver.QuaverError, match="d0 = 3"):
+        quaver.compile(graph, cache=False).run(feed)

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from models import assert_same
 from onnx import TensorProto, helper, numpy_helper
 from qdq.sketch import Sketch, assert_within_a_step, f32, i8, u8
 from support import decibels, oracle
@@ -253,3 +254,36 @@ def test_other_operators_keep_their_meaning(name):
     graph = quaver.to_integer(s.graph(y))
     assert integer_mac_share(graph) == (name == "if")
     assert_within_a_step(oracle(exported(graph), s.feed), oracle(s.model(y), s.feed), 0)
+
+
+@pytest.mark.parametrize("step", [-1, -2, -3, 2])
+@pytest.mark.parametrize(("start", "end"), [(-1, 5), (-1, -99), (3, 1), (0, 99), (2, 2)])
+def test_slices_keep_their_ends(start, end, step):
+    s = Sketch()
+    y = s.op("Slice", s.input(normal(s, 4), ("n",)), ints(start), ints(end), ints(0), ints(step))
+    assert_same(oracle(s.model(y), s.feed), oracle(exported(s.graph(y)), s.feed))
+
+
+def test_activations_keep_the_digits_of_small_results():
+    s = Sketch()
+    x = np.concatenate([-np.logspace(-9, 1.5, 200), np.logspace(-9, 1.5, 200)]).astype(f32)
+    soft, elu = s.op("Softplus", name := s.input(x)), s.op("Elu", name)
+    results = oracle(exported(s.graph(soft, elu)), s.feed)
+    np.testing.assert_allclose(results[soft], np.logaddexp(x, 0.0, dtype=float), 5e-5)
+    np.testing.assert_allclose(results[elu], np.where(x < 0, np.expm1(x, dtype=float), x), 5e-5)
+
+
+def test_an_empty_result_divides_nothing_by_zero():
+    s = Sketch()
+    x = s.input(np.zeros((3, 2), f32))
+    rows = s.op("Compress", x, s.input(np.zeros(3, bool)), axis=0)
+    y = s.op("Reshape", rows, s.input(ints(2, 0)), allowzero=1)
+    assert_same(oracle(s.model(y), s.feed), oracle(exported(s.graph(y)), s.feed))
+
+
+def test_a_dilated_average_needs_its_channels_pinned():
+    s = Sketch()
+    x = s.input(normal(s, 1, 2, 6, 6), (1, "channels", 6, 6))
+    y = s.op("AveragePool", x, kernel_shape=[2, 2], dilations=[2, 2])
+    with pytest.raises(ModelError, match="pin the size channels"):
+        export_model(s.graph(y))

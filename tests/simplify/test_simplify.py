@@ -7,6 +7,8 @@ from support import oracle
 
 import quaver
 from quaver.formats.onnx import import_model
+from quaver.passes.exactness import Exact
+from quaver.passes.lowering import lower
 
 NUMBERS = dict(
     zero=0, half=0.5, one=1, two=2, three=3, eps=1e-5, root2=2**0.5, inverse_root2=0.70711,
@@ -157,10 +159,44 @@ def test_shapes_constants_duplicates_and_dead_code_fold():
     assert str(graph.outputs["y"].type) == "float32[n, 8*s]"
 
 
-def test_dividing_positions_stays_exact():
+@pytest.mark.parametrize(
+    "rounding", ["Floor(q)", "Ceil(q)", "Cast<to=7>(q)", "Mod<fmod=1>(q, one)"]
+)
+@pytest.mark.parametrize(
+    "arithmetic",
+    [
+        "q = Div(x, k)",
+        "r = Cast<to=7>(x) f = Cast<to=1>(r) q = Div(f, k)",
+        "d = Div(x, k) t = Unsqueeze(d, last) q = Sub(t, one)",
+        "p = Mul(x, tenth) q = Mul(p, k)",
+        "p = Mul(x, tenth) q = Sub(p, k)",
+        "p = Add(x, tenth) q = Sub(p, tenth)",
+    ],
+)
+def test_arithmetic_that_is_then_rounded_stays_exact(arithmetic, rounding):
     """41 * (1 / 41) is just under 1 in float32."""
-    body = "r = Cast<to=1>(x) q = Div(r, divisor) y = Floor(q)"
-    simplified(body, "int64[n] x", {"x": np.arange(500)}, divisor=np.float32(41))
+    feed = {"x": np.arange(2000, dtype=np.float32)}
+    constants = dict(k=np.float32(41), tenth=np.float32(0.1))
+    graph = simplified(f"{arithmetic} y = {rounding}", "float[n] x", feed, **constants)
+    integer = quaver.to_integer(graph)
+    assert_same(quaver.interpret(graph, feed), quaver.interpret(integer, feed), 0)
+    assert not any(isinstance(node.op, Exact) for node in (*graph.nodes, *integer.nodes))
+
+
+def test_other_divisions_become_products():
+    assert census(simplified("q = Div(x, three) y = Mul(q, half)")) == {"mul": 1}
+
+
+def test_masked_keys_weigh_the_same_however_large_their_scores():
+    feed = heads([0, 0, 0])
+    feed["q"] *= 100
+    body = ATTENTIONS["masked_fill"].replace("lowest", "fill")
+    assert "Attention" in census(simplified(body, HEADS, feed, fill=np.float32(-1e9)))
+
+
+def test_an_empty_slice_keeps_its_shape_when_lowered():
+    graph = simplified("e = Exp(x) y = Slice(e, at, at)", "float[1] x", {"x": normal(1)}, at=[1])
+    assert lower(graph).outputs["y"].shape == (0,)
 
 
 def test_transposes_on_both_sides_of_an_operator_settle():

@@ -1,12 +1,15 @@
 """Algebra with constants. Batch normalisation folds into its convolution by these rules alone."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from quaver.ir import Array, Node
 from quaver.ir.rewrite import Rule, Uses
-from quaver.ir.types import boolean, i32, i64
+from quaver.ir.types import boolean
 from quaver.ops import Cast, Clip, Conv, Elementwise, Iota, MatMul, Rearrangement, Where, build
 from quaver.passes import match
+from quaver.passes.exactness import Exact
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}
 _COMMUTATIVE = ("add", "mul", "max", "min", "and", "or", "xor", "equal")
@@ -54,14 +57,6 @@ def positions_are_not_negative(node: Node, uses: Uses) -> Node | None:
     return build.broadcast(build.constant(True), node.shape) if isinstance(x.op, Iota) else None
 
 
-def _counts(x: Node, depth: int = 4) -> bool:
-    """Whether x comes from positions or sizes. Then it may be rounded next, so no bit may move."""
-    if isinstance(x.op, Cast):
-        return x.inputs[0].dtype in (i32, i64)
-    derived = depth > 0 and isinstance(x.op, Elementwise | Rearrangement)
-    return derived and all(y.value is not None or _counts(y, depth - 1) for y in x.inputs)
-
-
 def simpler_function(node: Node, uses: Uses) -> Node | None:
     if not isinstance(node.op, Elementwise) or node.dtype.kind != "f":
         return None
@@ -71,10 +66,11 @@ def simpler_function(node: Node, uses: Uses) -> Node | None:
     x, c = found
     number = c.item() if c.size == 1 else None
     if function == "sub":
-        return build.add(x, -c)
+        return replace(node.op, function="add")(x, build.constant(-c, x.dtype))
     if function == "div" and np.isfinite(1 / c).all() and (np.abs(c) < 2.0**100).all():
-        exact = (np.abs(np.frexp(c)[0]) == 0.5).all()
-        return build.mul(x, 1 / c) if exact or not _counts(x) else None
+        is_power_of_two = (np.abs(np.frexp(c)[0]) == 0.5).all()
+        if is_power_of_two or not isinstance(node.op, Exact):
+            return replace(node.op, function="mul")(x, build.constant(1 / c, x.dtype))
     if function in ("max", "min") and number is not None and number == number:
         return Clip(number, None)(x) if function == "max" else Clip(None, number)(x)
     if function == "pow" and number in (2, 3):
@@ -87,7 +83,7 @@ def simpler_function(node: Node, uses: Uses) -> Node | None:
 
 def merge_constants(node: Node, uses: Uses) -> Node | None:
     """Brings chains of constant multiplications and additions to the form `x * a + b`."""
-    if node.dtype.kind != "f":
+    if node.dtype.kind != "f" or isinstance(node.op, Exact):
         return None
     for function in ("add", "mul"):
         outer = match.with_constant(node, function)
@@ -96,9 +92,8 @@ def merge_constants(node: Node, uses: Uses) -> Node | None:
         middle, c = outer
         if inner := match.with_constant(middle, function):
             merged = inner[1] + c if function == "add" else inner[1] * c
-            lost = (
-                function == "mul" and ((abs(merged) < 2.0**-100) & (c != 0) & (inner[1] != 0)).any()
-            )
+            underflows = (abs(merged) < 2.0**-100) & (c != 0) & (inner[1] != 0)
+            lost = function == "mul" and underflows.any()
             if merged.size <= max(c.size, inner[1].size) and np.isfinite(merged).all() and not lost:
                 return build.apply(function, inner[0], merged).standing_for(middle, node)
         # Only where weights take the factor: elsewhere `(x - mean) * gain` would lose digits.

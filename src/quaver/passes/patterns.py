@@ -28,6 +28,7 @@ from quaver.ops import (
 from quaver.passes import match
 
 _MASKING = -1e9  # adding this much to a score is the same as replacing it
+_SWAMPING = -1e30  # leaves nothing of a score, so that keys which are all masked weigh the same
 _MOST_BIASES = 8
 
 
@@ -206,6 +207,7 @@ def _scores(node: Node, uses: Uses, depth: int = 0) -> tuple[Node, float, list[N
             if fill is None or fill > _MASKING or branches[kept].shape != node.shape:
                 continue
             if found := _scores(branches[kept], uses, depth + 1):
+                fill = min(fill, _SWAMPING)
                 biases = (fill, 0.0) if kept else (0.0, fill)
                 return found[0], found[1], [*found[2], build.where(condition, *biases)]
     return None

@@ -64,7 +64,7 @@ def slice_early(graph: Graph) -> Graph:
         if first and axes is not None:
             parts = [None if axis is None else replace(first, axis=axis) for axis in axes]
             narrowed[node] = (first, parts)
-        elif isinstance(node.op, Slice) and isinstance(node.op.count, int):
+        elif isinstance(node.op, Slice) and isinstance(node.op.count, int) and node.op.count:
             parts = [node.op]
         else:
             parts = [None] * len(node.inputs)

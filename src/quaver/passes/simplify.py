@@ -5,6 +5,7 @@ import numpy as np
 from quaver.ir import Graph, verify
 from quaver.ir.rewrite import rewrite
 from quaver.passes.algebra import ALGEBRA
+from quaver.passes.exactness import shielded
 from quaver.passes.folding import FOLDING
 from quaver.passes.layout import LAYOUT
 from quaver.passes.patterns import PATTERNS
@@ -22,6 +23,8 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _simplified(graph: Graph) -> Graph:
-    for rules in (TIDYING, [*PATTERNS, *TIDYING]):
-        graph = rewrite(graph, rules)
-    return with_bodies(graph, _simplified)
+    return with_bodies(shielded(graph, _rewritten), _simplified)
+
+
+def _rewritten(graph: Graph) -> Graph:
+    return rewrite(rewrite(graph, TIDYING), [*PATTERNS, *TIDYING])

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from quaver.errors import ModelError
-from quaver.formats.onnx.registry import Call, choice, converts
-from quaver.formats.onnx.registry import static_sizes as static_sizes
+from quaver.formats.onnx.registry import Call, choice, converts, static_sizes
 from quaver.ir import Dim, Node, Shape, dims
 from quaver.ir.limits import LARGEST_WINDOW
 from quaver.ops import Conv, MatMul, Window, build
@@ -49,9 +48,8 @@ def gemm(
 def sliding_window(
     image: Shape, size: Sequence[int], strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
 ) -> Window:
-    window = Window.of(
-        size, strides, dilations, pads and pads[: len(size)], pads and pads[len(size) :]
-    )
+    pads = pads if pads and auto_pad != "VALID" else [0] * 2 * len(size)
+    window = Window.of(size, strides, dilations, pads[: len(size)], pads[len(size) :])
     if {len(field) for field in window.attributes().values()} != {len(image)} or not image:
         raise ModelError(f"its window does not fit an image of {len(image)} axes")
     if min(*window.size, *window.stride, *window.dilation) < 1:
@@ -109,8 +107,8 @@ def conv_transpose(
     """A convolution with flipped filters, over the input's pixels spread `strides` apart."""
     channels, per_group, *size = static_sizes(filters.shape, "filters' shape")
     image = x.shape[2:]
-    given = sliding_window(image, size, strides, dilations, pads, "NOTSET")
     same = choice(auto_pad or "NOTSET", "auto_pad", *_PADDINGS).startswith("SAME")
+    given = sliding_window(image, size, strides, dilations, pads, "NOTSET" if same else auto_pad)
     before: list[Dim] = []
     after: list[Dim] = []
     for axis, (length, stride, reach) in enumerate(zip(image, given.stride, given.reach)):

@@ -10,6 +10,7 @@ from quaver.formats.onnx.tensors import element_dtype
 from quaver.ir import Array, Checks, Dim, Node, dims
 from quaver.ir.types import f32, f64, i64
 from quaver.ops import Iota, Slice, build
+from quaver.ops.movement import replaced
 from quaver.passes.folding import symbolic_value
 
 Ints = Node | Sequence[int]  # an attribute in older opsets and an operand in newer ones
@@ -96,7 +97,7 @@ def _with_rest(x: Node, given: list[Node]) -> list[Node]:
     if all(symbolic_value(entry) is not None for entry in given):
         return given
     product = build.apply("abs", build.reduce("prod", build.stack(given, 0), [0], keep=False))
-    rest = build.div(build.dim_scalar(x.type.size, product.dtype), product)
+    rest = build.div(build.dim_scalar(x.type.size, product.dtype), build.apply("max", product, 1))
     return [
         build.where(build.apply("equal", entry, -1), rest, entry)
         if symbolic_value(entry) is None
@@ -117,6 +118,9 @@ def squeeze(call: Call, x: Node, axes: Ints | None = None) -> Node:
     if not listed:
         return build.reshape(x, [size for size in x.shape if size != 1])
     dropped = [build.axis_index(axis, x.rank) for axis in listed]
+    for axis in dropped:
+        if isinstance(x.shape[axis], int) and x.shape[axis] != 1:
+            raise ModelError(f"axis {axis} of {x.type} is not of size 1")
     return build.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
@@ -160,13 +164,15 @@ def tile(call: Call, x: Node, repeats: Node) -> Node:
 @converts("Concat")
 def concat(call: Call, *parts: Node, axis: int) -> Node:
     # Exporters start a list with an empty tensor whose other sizes need not agree.
-    return build.concat(
-        [x for x in parts if x.shape != (0,) and x.shape[axis] != 0] or parts[:1], axis
-    )
+    listed = [x for x in parts if x.shape != (0,)]
+    filled = [x for x in listed if x.shape[build.axis_index(axis, x.rank)] != 0]
+    return build.concat(filled or listed[:1] or parts[:1], axis)
 
 
 def split_into(x: Node, axis: int, counts: Sequence[Dim]) -> list[Node]:
-    Checks().equal(sum(counts), x.shape[axis])
+    total = sum(counts)
+    Checks().equal(total, x.shape[axis])
+    x = build.reshape(x, replaced(x.shape, axis, total))  # checks at run time what is undecided
     parts: list[Node] = []
     start: Dim = 0
     for count in counts:
@@ -181,6 +187,8 @@ def split(
 ) -> list[Node]:
     axis, parts = build.axis_index(axis, x.rank), call.output_count
     if split is not None and (counts := run_time_dims(call, split)):
+        if len(counts) != parts:
+            raise ModelError(f"it has {len(counts)} sizes for {parts} outputs")
         return split_into(x, axis, counts)
     each = dims.ceildiv(x.shape[axis], parts)
     return split_into(x, axis, [each] * (parts - 1) + [x.shape[axis] - each * (parts - 1)])

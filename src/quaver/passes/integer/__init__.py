@@ -11,6 +11,7 @@ import numpy as np
 from quaver.errors import ModelError
 from quaver.ir import Graph, verify
 from quaver.ir.rewrite import Rule, rewrite
+from quaver.passes.exactness import shielded
 from quaver.passes.folding import fold_constants
 from quaver.passes.integer.hoisting import HOISTING
 from quaver.passes.integer.precision import (
@@ -55,6 +56,10 @@ def to_integer(graph: Graph, hard_fail: bool = False, use_qat: bool = True) -> G
 
 def _realize(graph: Graph, use_qat: bool) -> Graph:
     graph = with_bodies(graph, lambda body: _realize(body, use_qat))
+    return shielded(graph, lambda marked: _in_rounds(marked, use_qat))
+
+
+def _in_rounds(graph: Graph, use_qat: bool) -> Graph:
     # Ending on a round that changes nothing is what makes the pass idempotent.
     for _ in range(_MOST_ROUNDS):
         before = graph

@@ -21,6 +21,7 @@ from quaver.ops import (
 from quaver.ops.interpreter import evaluate
 from quaver.ops.quantized import Requantize
 from quaver.passes import match
+from quaver.passes.exactness import Exact
 from quaver.passes.integer import axes
 from quaver.passes.integer.regions import in_epilogue
 
@@ -85,7 +86,9 @@ def _scaled_clip(clip: Clip, x: Node, factor: Array) -> Node:
 
 
 def fold_factor(node: Node, uses: Uses) -> Node | None:
-    found = match.with_constant(node, "mul") if node.dtype == f32 else None
+    if node.dtype != f32 or isinstance(node.op, Exact):
+        return None
+    found = match.with_constant(node, "mul")
     if found and found[1].size == max(found[1].shape, default=1) and np.isfinite(found[1]).all():
         scaled = _scaled(*found, uses)
         return scaled if scaled and scaled.shape == node.shape else None
@@ -164,7 +167,7 @@ def fixed_point(node: Node, uses: Uses) -> Node | None:
 
 def contract(node: Node, uses: Uses) -> Node | None:
     """Spells out fused multiply-adds, so that the reference and every target round alike."""
-    if node.dtype != f32:
+    if node.dtype != f32 or isinstance(node.op, Exact):
         return None
     for a, b in match.either_order(node, "add"):
         if (factors := match.call(a, "mul")) and uses[a] == 1:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from quaver.errors import ModelError
 from quaver.ir import Array, Checks, Dim, Graph, Node, Op, Shape, TensorType, Types, dims
 from quaver.ir.rewrite import Uses, rewrite
 from quaver.ir.types import f32, f64, i32
@@ -190,7 +191,10 @@ def _pool(node: Node, op: Pool) -> Node:
     if node.dtype.kind != "f" and (op.kind == "sum" or node.dtype.itemsize > 1):
         return build.cast(build.apply("round", op(build.cast(x, f32))), node.dtype)
     if op.kind == "sum" and {*window.dilation, *window.spread} != {1}:
-        channels = dims.evaluate(x.shape[-1], {})
+        if not isinstance(channels := x.shape[-1], int):
+            raise ModelError(
+                f"{node.label}: to export a dilated pool, pin the size {channels} with `shapes`"
+            )
         ones = build.constant(np.ones((channels, *window.size, 1), x.dtype))
         return Conv(window, channels)(x, ones)
     x, settings = _geometry(x, window, identity_of(op.kind, x.dtype), is_pool=True)

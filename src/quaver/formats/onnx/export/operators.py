@@ -50,11 +50,18 @@ def elementwise(w: Writer, node: Node, op: Elementwise, x: str, *others: str) ->
     def plus(a: str, term: float) -> str:
         return w.op("Add", a, w.constant(term, dtype))
 
+    def near_zero(curvature: float, elsewhere: str) -> str:
+        """Takes `x + curvature * x^2` where adding 1 would round the digits of x away."""
+        limit = w.constant(np.finfo(dtype).eps ** (1 / 3), dtype)
+        series = w.op("Mul", x, plus(times(x, curvature), 1))
+        return w.op("Where", w.op("Less", w.op("Abs", x), limit), series, elsewhere)
+
     match op.function:
         case function if function in _DIRECT:
             return w.op(_DIRECT[function], x, *others)
         case "and" | "or" | "xor" | "not":
-            return w.op("Bitwise" * (dtype != boolean) + op.function.capitalize(), x, *others)
+            prefix = "" if dtype == boolean else "Bitwise"
+            return w.op(prefix + op.function.capitalize(), x, *others)
         case "gelu":  # as PyTorch spells it, which is what runtimes fuse
             gate = plus(w.op("Erf", w.op("Div", x, w.constant(math.sqrt(2), dtype))), 1)
             return times(w.op("Mul", x, gate), 0.5)
@@ -65,15 +72,17 @@ def elementwise(w: Writer, node: Node, op: Elementwise, x: str, *others: str) ->
         case "fma":
             return w.op("Add", w.op("Mul", x, others[0]), others[1])
         case "log1p":
-            return w.op("Log", plus(x, 1))
+            return near_zero(-0.5, w.op("Log", plus(x, 1)))
         case "expm1":
-            return plus(w.op("Exp", x), -1)
+            return near_zero(0.5, plus(w.op("Exp", x), -1))
         case "remainder" | "float_remainder":
             return w.op("Mod", x, *others, fmod=1)
         case "float_modulo":
             return w.op("Sub", x, w.op("Mul", w.op("Floor", w.op("Div", x, *others)), *others))
         case "shift_left" | "shift_right" if dtype.kind == "u":
-            return w.op("BitShift", x, *others, direction=op.function[6:].upper())
+            return w.op(
+                "BitShift", x, *others, direction=op.function.removeprefix("shift_").upper()
+            )
     raise ModelError(f"{node.label}: ONNX cannot express {op.function} on {dtype}")
 
 
@@ -128,12 +137,12 @@ def broadcast(w: Writer, node: Node, op: Broadcast, x: str) -> str:
 
 @emits(Slice)
 def slice_(w: Writer, node: Node, op: Slice, x: str) -> str:
-    start, end = op.start, op.start + (op.count - 1) * op.step + 1
+    end = op.start + op.count * op.step
     if op.step < 0:  # counted from the end, as -1 cannot mean "before the first"
-        end = end - 2 - node.inputs[0].shape[op.axis]
-    elif not dims.at_most(1, op.count):
-        end = op.start + op.count * op.step
-    return w.op("Slice", x, *(w.vector([n]) for n in (start, end, op.axis, op.step)))
+        end = end - node.inputs[0].shape[op.axis]
+    elif dims.at_most(1, op.count):  # just past the last element, which surely exists
+        end = end - op.step + 1
+    return w.op("Slice", x, *(w.vector([n]) for n in (op.start, end, op.axis, op.step)))
 
 
 @emits(Concat)

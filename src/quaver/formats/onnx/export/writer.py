@@ -127,6 +127,10 @@ class Writer:
         left, right = self._size(atom.left), self._size(atom.right)
         if atom.function != "floordiv":
             return self.op(atom.function.capitalize(), left, right)
+        if dims.at_most(0, atom.right) and not dims.at_most(1, atom.right):
+            # A size divided by 0 is 0 here, and an error in ONNX.
+            left = self.op("Mul", left, self.op("Min", right, self._size(1)))
+            right = self.op("Max", right, self._size(1))
         if not dims.at_most(0, atom.left):  # ONNX divides towards zero
             left = self.op("Sub", left, self.op("Mod", left, right))
         return self.op("Div", left, right)
