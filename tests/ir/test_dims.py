@@ -73,3 +73,8 @@ def test_checks_refuse_what_is_false_and_keep_what_is_undecided():
         checks.equal(n, n + 1)
     with pytest.raises(QuaverError, match="exceeds"):
         checks.at_most(n, 0)
+
+
+def test_a_formula_is_never_estimated_to_be_empty():
+    assert dims.estimate((dims.symbol("samples") - 400) // 320 + 1) == 1
+    assert dims.estimate(0) == 0

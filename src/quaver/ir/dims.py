@@ -319,8 +319,9 @@ def evaluate_shape(shape: Iterable[Dim], sizes: Sizes) -> tuple[int, ...]:
 
 
 def estimate(dim: Dim, typical: int = 128) -> int:
-    """A stand-in value for heuristics, which never affect results."""
-    return evaluate(dim, {s.name: typical for s in symbols_in([dim])})
+    """A stand-in value for heuristics, which never affect results. A formula gives at least 1."""
+    value = evaluate(dim, {s.name: typical for s in symbols_in([dim])})
+    return max(value, 1) if isinstance(dim, Expr) else value
 
 
 def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
