@@ -21,6 +21,7 @@ from support import onnx_model, oracle
 from quaver.cli import main
 from quaver.cli.data_options import DataOptions
 from quaver.cli.options import parse_shapes
+from quaver.cli.quantize_options import config_of
 from quaver.data.options import Options
 
 WEIGHTS = np.float32([[1, 0], [0, 1], [0, 0]])
@@ -119,6 +120,16 @@ def test_hold_out_counts_samples_when_the_model_fixes_its_batch(quaver):
     assert code == 0 and "on 5 held-out samples" in out
 
 
+def test_with_statistics_all_the_samples_may_be_held_out(quaver):
+    line = "quantize exact.onnx --data d.npz -o q.qvr"
+    assert quaver(f"{line} --save-statistics s")[0] == 0
+    assert "on 5 held-out samples" in quaver(f"{line} --statistics s --hold-out 5")[1]
+
+
+def test_the_safeguard_can_be_turned_off():
+    assert [config_of({"safeguard": x}).safeguard for x in ("off", "20")] == [None, 20]
+
+
 def test_convert_takes_a_suffix_in_any_case(quaver):
     assert quaver("convert exact.onnx -o OUT.ONNX --profile tensorrt")[0] == 0
     assert quaver("eval OUT.ONNX --data d.npz --expect-top1 80")[0] == 0
@@ -161,6 +172,9 @@ def test_bench_profiles_each_kernel(quaver):
         ("run exact.onnx", "--data"),
         ("run exact.onnx --data nowhere", "no file or folder at nowhere"),
         ("run exact.onnx --data d.npz -o d.npz", "already an input"),
+        ("quantize exact.onnx --data d.npz --hold-out 5 -o q.qvr", "leaves no samples"),
+        ("quantize exact.onnx --hold-out 0 --min-fidelity 9 -o q.qvr", "cannot be 0"),
+        ("quantize exact.onnx --safeguard no -o q.qvr", "dB or 'off'"),
         ("convert exact.onnx -o exact.onnx", "already an input"),
         ("convert folder -o folder/model.onnx", "already an input"),
         ("convert exact.onnx -o folder.qvr", "it is a folder"),

@@ -58,21 +58,23 @@ def command(
     from quaver.quantization import BudgetError, pipeline
     from quaver.quantization.mix import write_mix
     from quaver.quantization.partition import Partitioned
-    from quaver.quantization.samples import held_out
 
     config, reports = config_of(settings), report or []
+    if hold_out == 0 and (config.min_fidelity is not None or config.max_drop is not None):
+        raise QuaverError("a budget is checked on held-out samples, so --hold-out cannot be 0")
     check_model_suffix(output)
     check_destinations([output, *reports, save_mix, save_statistics], model, data.files)
     # Only a mix or statistics may be saved over the file that they started from.
     check_destinations([output, *reports], model, [settings.get("mix"), *(statistics or [])])
     graph = options.load_model(model, shape)
     calibration = checks = None
-    if data.path is not None or not (statistics or config.needs_no_data):
+    needs_samples = not (statistics or config.needs_no_data)
+    if data.path is not None or needs_samples:
         samples = data.open(graph)
         graph = graph.with_metadata(**samples.metadata)
-        kept = held_out(track(samples.singly(), "Reading samples", len(samples)), hold_out)
-        checks = samples.select(sorted(kept)) if kept else None
-        calibration = samples.select(i for i in range(len(samples)) if i not in kept)
+        calibration, checks = _divided(samples, hold_out)
+        if calibration is None and needs_samples:
+            raise QuaverError(f"--hold-out {hold_out} leaves no samples to calibrate on; lower it")
     if config.max_drop is not None:
         config = _with_top1_metric(config, graph, checks)
     pipeline.check_request(graph, config, reports)
@@ -96,6 +98,15 @@ def command(
     if outcome.trial and not outcome.trial.met:
         note(f"error: the time ran out before the budget was met; {output} has the best mix so far")
         raise typer.Exit(GATE_FAILED)
+
+
+def _divided(samples: "Dataset", hold_out: int | None) -> tuple["Dataset | None", "Dataset | None"]:
+    """The samples to calibrate on, and those to check on."""
+    from quaver.quantization.samples import held_out
+
+    kept = held_out(track(samples.singly(), "Reading samples", len(samples)), hold_out)
+    rest = [position for position in range(len(samples)) if position not in kept]
+    return samples.select(rest) or None, samples.select(sorted(kept)) or None
 
 
 def _with_top1_metric(config: "Config", graph: "Graph", checks: "Dataset | None") -> "Config":

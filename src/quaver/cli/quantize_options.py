@@ -42,7 +42,7 @@ _FLAGS: list[tuple[str, Any, str, str]] = [
     ("smoothing", bool, "", "Even out the channels of activations. Default: yes."),
     ("error_feedback", bool, "", "Later weights make up for earlier ones. Default: yes."),
     ("bias_correction", bool, "", "Cancel the mean error of each output. Default: yes."),
-    ("safeguard", float, "DB", "Raise the precision of a layer whose own output is worse."),
+    ("safeguard", str, "DB|off", "Raise the precision of a layer whose own output is worse."),
     ("tensors_per_pass", int, "N", "Hold only N tensors at a time while calibrating."),
     ("simulate", bool, "", "Write the fake-quantized graph."),
     ("partition", str, "HOW", "enabled or fully_integral: also write the model in three parts."),
@@ -74,10 +74,19 @@ def config_of(settings: dict[str, Any]) -> "Config":
     options = dict(settings)
     if "mix" in options:
         options["mix"] = read_mix(options["mix"])
+    if "safeguard" in options:
+        options["safeguard"] = _safeguard(options["safeguard"])
     if "relay" in options:
         given = dict(_relay_option(text) for text in options.pop("relay") if text != "defaults")
         options = translate(given) | options
     return Config(**options)
+
+
+def _safeguard(text: str) -> float | None:
+    try:
+        return None if text.lower() in ("off", "none") else float(text)
+    except ValueError:
+        raise QuaverError(f"--safeguard takes a number of dB or 'off', not {text!r}") from None
 
 
 def _relay_option(text: str) -> tuple[str, Any]:
