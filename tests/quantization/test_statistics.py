@@ -50,6 +50,13 @@ def test_kl_cuts_off_an_outlier_and_keeps_the_bulk(symmetric):
     assert 3 < high < 8
 
 
+def test_kl_keeps_the_large_weights_of_a_softmax():
+    scores = np.exp(3 * Net().normal(2000, 200))
+    weights = scores / scores.sum(1, keepdims=True)
+    _, high = kl_divergence(Histogram.of(weights), 255, symmetric=False)
+    assert np.minimum(weights, high).sum(1).mean() > 0.99
+
+
 def test_percentile_keeps_both_tails_and_reports_heavy_clipping():
     random = np.random.default_rng(0)
     feeds = [{"x": random.uniform(-10, 1, (8, 8, 8, 4)).astype("f")}]

@@ -7,6 +7,7 @@ from quaver.quantization.config import Config
 from quaver.quantization.histogram import Histogram
 
 _KL_BINS = 4096
+_KL_KEPT_PERCENT = 99.99
 
 
 def clip_points(histogram: Histogram, config: Config) -> tuple[float, float]:
@@ -64,9 +65,21 @@ def kl_divergence(histogram: Histogram, steps: int, symmetric: bool) -> tuple[fl
     if peak == 0 or levels >= _KL_BINS // 2:
         return least, most
     counts = histogram.on_edges(np.linspace(0, peak, _KL_BINS + 1), magnitudes=True)
-    sizes = range(_KL_BINS, levels - 1, -8)
+    smallest = max(levels, int(_KL_BINS * _lowest_threshold(histogram, steps, symmetric) / peak))
+    sizes = range(_KL_BINS, smallest - 1, -8)
     threshold = peak * min(sizes, key=lambda size: _divergence(counts, size, levels)) / _KL_BINS
     return max(least, -threshold), min(most, threshold)
+
+
+def _lowest_threshold(histogram: Histogram, steps: int, symmetric: bool) -> float:
+    """KL may cut off rare values, and common ones only where that lowers the squared error.
+
+    It counts values without weighing them. Left alone, it would spend its levels on the crowd of
+    tiny values after a softmax or a GELU, and cut off the few large ones that carry the signal.
+    """
+    _, rare = percentile(histogram, _KL_KEPT_PERCENT, symmetric=True)
+    low, high = least_squares(histogram, steps, symmetric)
+    return min(rare, max(-low, high))
 
 
 def _divergence(counts: Array, size: int, levels: int) -> float:
