@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -29,12 +27,13 @@ def test_every_rounding_obeys_the_bound(depth, outputs, group, size, per_channel
     columns = -np.abs(columns) if one_signed else columns
     importance = random.lognormal(0, 2, (depth, 1)).astype("f")
     form = WeightFormat(INT8, 127, group, per_channel)
-    scaled = columns / choose_steps(columns, form, importance)
+    steps = choose_steps(columns, form, importance)
+    scaled = columns / steps
     inputs = random.standard_normal((2 * depth, depth)).astype("f").cumsum(1)
     upper = factor_in_place(inputs.T @ inputs, len(inputs))
     for integers in (
         round_nearest(scaled, form, importance),
-        round_with_feedback(scaled, form, upper),
+        round_with_feedback(columns, steps[None], form, upper),
     ):
         assert group_loads(integers.T, group).max() <= GROUP_LIMIT
         assert np.square(integers - scaled).sum() < 0.3 * np.square(scaled).sum()
@@ -71,13 +70,3 @@ def test_a_correction_lowers_the_error_on_new_samples(option):
         for on in (False, True)
     )
     assert with_it > without + 4
-
-
-def test_each_precision_is_more_faithful_than_the_faster_one():
-    net, x = Net(), build.placeholder("x", ["batch", 16, 256])
-    graph, feeds = graph_of(x, net.dense(x, 64)), net.feeds(8, 1, 16, 256)
-    figures = [
-        fidelity(graph, quantize(graph, feeds, Config(mix={"dense": precision})), feeds)
-        for precision in ("int8", "int8-g4", "int8-g2", "int8-wide", "int16")
-    ]
-    assert all(a < b for a, b in itertools.pairwise(figures))

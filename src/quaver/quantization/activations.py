@@ -20,6 +20,7 @@ class Encoding:
     smoothing: Smoothing | None
     static: Quantize | None = None  # None: each row is scaled by its own range, at run time
     wide_limit: int | None = None  # for 16-bit rows
+    block: int | None = None  # each piece of a row this long is scaled by itself
     floors: bool = False  # rounds down, as a shift does
 
     def smoothed(self, x: Node) -> Node:
@@ -42,6 +43,9 @@ class Encoding:
         if self.static is not None:
             x = build.add(x, self.static.affine.scale / -2) if self.floors else x
             return Dequantize(self.static.affine)(self.static(x))
+        if self.block is not None:
+            pieces = build.reshape(x, (*x.shape[:-1], x.shape[-1] // self.block, self.block))
+            return build.reshape(DequantizeRows()(*QuantizeRows()(pieces).results()), x.shape)
         if self.wide_limit is None:
             return DequantizeRows()(*QuantizeRows()(x).results())
         peak = build.apply("max", build.reduce("max", build.apply("abs", x), [-1]), 1e-30)

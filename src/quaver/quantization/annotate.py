@@ -12,6 +12,7 @@ from quaver.quantization import rules
 from quaver.quantization.config import Config, ConfigError, suggestion
 from quaver.quantization.fields import Annotation, Field
 from quaver.quantization.layers import Layer, operator_name
+from quaver.quantization.precisions import PRECISIONS
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Point:
     tensor: Node
     per_row: bool = False
     wide: bool = False  # 16 bits, for a layer whose precision is "int16"
+    block: int | None = None  # a row has a scale for each so many channels
 
 
 @dataclass
@@ -86,7 +88,7 @@ class _Annotator:
             self._visit(node)
 
     def _per_row(self, layer: Layer) -> bool:
-        asked = layer.precision == "int8-rows" or self.config.activations == "rows"
+        asked = PRECISIONS[layer.precision].per_pixel or self.config.activations == "rows"
         wanted = layer.kind == "dense" or (asked and layer.is_pointwise)
         return wanted and self.config.allows_rows
 
@@ -112,12 +114,13 @@ class _Annotator:
             plan.fields[node] = Field.FLOAT
             return
         per_row = bool(layer and self._per_row(layer))
-        wide = bool(layer and layer.precision == "int16" and layer.has_filters)
+        wide = bool(layer and layer.is_wide)
+        block = layer.block if layer and per_row else None
         for index, (operand, wanted) in enumerate(zip(node.inputs, annotation.operands)):
             if wanted in (Field.INPUT, Field.WEIGHT) and operand.value is not None:
                 plan.constants.add((node, index))
             elif wanted == Field.INPUT and (per_row or wide):
-                plan.reads[node, index] = Point(operand, per_row, wide)
+                plan.reads[node, index] = Point(operand, per_row, wide, block)
                 if plan.fields[operand] == Field.ACTIVATION:
                     plan.fields[operand] = Field.FLOAT  # it is in memory so, and needs its range
             elif wanted == Field.INPUT:

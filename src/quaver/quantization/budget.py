@@ -15,23 +15,13 @@ import numpy as np
 from quaver.errors import QuaverError
 from quaver.evaluate.fidelity import Energies, Fidelity
 from quaver.ir import Array, Feed, Graph, dims
-from quaver.quantization.config import PRECISIONS
 from quaver.quantization.layers import KEPT_FLOAT, Layer
+from quaver.quantization.precisions import PRECISIONS
 from quaver.quantization.probe import runner
 from quaver.quantization.quantizer import Quantizer
 from quaver.quantization.safeguard import decibels, layer_error
 from quaver.quantization.sensitivity import sensitivities, work_of
 
-# Time for a multiply-add on AVX2, relative to the default. Fixed, so that a search repeats.
-_RATES = {
-    "int8": 1,
-    "int8-rows": 1.05,
-    "int8-g4": 1.12,
-    "int8-g2": 1.35,
-    "int8-wide": 1.7,
-    "int16": 1.8,
-    "float": 3,
-}
 _TABLE_COST = 0.5  # a float table takes no longer, but its size counts for this much a weight
 _CLOSE_ENOUGH = 0.015  # of the cost: the search ends when it could save no more
 _MOST_MARGIN = 2.0  # dB
@@ -156,7 +146,7 @@ class Search:
         plan = quantizer.plan(self.layers)
         self.sensitivities = sensitivities(quantizer, plan, now + (self.deadline - now) / 2)
         free = [x for x in plan.layers.values() if not x.is_float and not x.is_pinned]
-        own_errors = {precision: self._own_errors(free, precision) for precision in PRECISIONS[:-1]}
+        own_errors = {p: self._own_errors(free, p) for p in PRECISIONS if p != "float"}
         work, steps = work_of(quantizer), []
         for layer in free:
             errors = {
@@ -171,7 +161,7 @@ class Search:
                 size = (
                     _TABLE_COST
                     * dims.evaluate(layer.node.inputs[0].type.size, {})
-                    / _RATES["float"]
+                    / PRECISIONS["float"].cost
                 )
             steps += _ladder(layer, noises, size + 1)
         return sorted(steps, key=lambda step: -step.noise / step.cost)
@@ -187,14 +177,15 @@ def _ladder(layer: Layer, noises: dict[str, float], size: float) -> list[_Step]:
     """The layer's steps up to float, each buying less for its cost than the one before."""
     steps = []
     while not layer.is_float:
+        cost = PRECISIONS[layer.precision].cost
         options = [
             _Step(
                 replace(layer, precision=p, reason=KEPT_FLOAT * (p == "float")),
                 noises[layer.precision] - noises[p],
-                size * (_RATES[p] - _RATES[layer.precision]),
+                size * (PRECISIONS[p].cost - cost),
             )
             for p in noises
-            if _RATES[p] > _RATES[layer.precision]
+            if PRECISIONS[p].cost > cost
         ]
         steps.append(max(options, key=lambda step: step.noise / step.cost))
         layer = steps[-1].layer

@@ -13,11 +13,11 @@ import numpy as np
 from quaver.errors import QuaverError
 from quaver.ir import Feed
 from quaver.quantization.fields import Rule
+from quaver.quantization.precisions import PRECISIONS
 
 # Scores a model in points, higher being better, given a function from a feed to its outputs.
 Metric: TypeAlias = Callable[[Callable[[Feed], Feed]], float]
 
-PRECISIONS = ("int8", "int8-rows", "int8-g4", "int8-g2", "int8-wide", "int16", "float")
 CHOICES: dict[str, tuple[Any, ...]] = {
     "activations": ("auto", "static", "rows"),
     "calibrator": ("auto", "minmax", "percentile", "kl", "mse", "global"),
@@ -105,7 +105,7 @@ class Config:
         self._freeze()
         self._check_numbers()
         for layer, precision in self.mix.items():
-            _choice(f"the precision of {layer!r}", precision, PRECISIONS)
+            _choice(f"the precision of {layer!r}", precision, tuple(PRECISIONS))
         if not all(map(callable, [*self.rules.values(), self.metric or len])):
             raise ConfigError("rules and metric must be functions")
         if self.activations == "rows" and (self.input_type, self.input_width) != ("uint8", 8):

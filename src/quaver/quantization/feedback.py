@@ -13,7 +13,7 @@ from quaver.quantization.weights import WeightFormat
 
 DEEPEST = 4608  # a covariance of 85 MB
 _PANEL = 128  # rows whose feedback to later ones is one matrix product
-_BLOCK = 16  # a multiple of twice every group size
+_RUN = 16  # a multiple of twice every group size, and a divisor of every block size
 
 
 def factor_in_place(covariance: Array, rows: int) -> Array:
@@ -34,25 +34,26 @@ def factor_in_place(covariance: Array, rows: int) -> Array:
     return covariance
 
 
-def round_with_feedback(scaled: Array, form: WeightFormat, upper: Array) -> Array:
-    """`scaled` is [K, outputs], in steps."""
-    errors = np.zeros_like(scaled)
-    integers = np.empty(scaled.shape, form.dtype)
-    for panel in range(0, len(scaled), _PANEL):
+def round_with_feedback(columns: Array, steps: Array, form: WeightFormat, upper: Array) -> Array:
+    """`columns` is [K, outputs], and `steps` [blocks, outputs]."""
+    depth = len(columns)
+    errors = np.zeros_like(columns)
+    integers = np.empty(columns.shape, form.dtype)
+    for panel in range(0, depth, _PANEL):
         rows = slice(panel, panel + _PANEL)
-        wanted = scaled[rows] + upper[:panel, rows].T @ errors[:panel]
-        for start in range(panel, min(panel + _PANEL, len(scaled)), _BLOCK):
-            block = slice(start, start + _BLOCK)
-            target = wanted[start - panel :][:_BLOCK]
-            target = target + upper[panel:start, block].T @ errors[panel:start]
-            integers[block] = _round_block(scaled[block], target, upper[block, block], form)
-            errors[block] = scaled[block] - integers[block]
+        wanted = columns[rows] + upper[:panel, rows].T @ errors[:panel]
+        for start in range(panel, min(panel + _PANEL, depth), _RUN):
+            run, step = slice(start, start + _RUN), steps[start // (form.block or depth)]
+            target = wanted[start - panel :][:_RUN]
+            target = target + upper[panel:start, run].T @ errors[panel:start]
+            integers[run] = _round_run(columns[run] / step, target / step, upper[run, run], form)
+            errors[run] = columns[run] - integers[run] * step
     return integers
 
 
-def _round_block(scaled: Array, target: Array, upper: Array, form: WeightFormat) -> Array:
+def _round_run(scaled: Array, target: Array, upper: Array, form: WeightFormat) -> Array:
     size, outputs = target.shape
-    group = form.group or _BLOCK
+    group = form.group or _RUN
     member = np.arange(size) // (2 * group) * 2 + np.arange(size) // 2 % 2
     # What each group may still spend, upwards and downwards.
     up = np.full((member.max() + 1, outputs), GROUP_LIMIT if form.group else np.inf, f32)

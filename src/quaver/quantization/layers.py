@@ -9,6 +9,7 @@ from quaver.ir import Array, Graph, Node
 from quaver.ir.types import f32
 from quaver.ops import Attention, Conv, Gather, MatMul, Pointwise, Pool, Reduce
 from quaver.quantization.config import Config, ConfigError, suggestion
+from quaver.quantization.precisions import PRECISIONS, block_size
 
 KEPT_FLOAT = "the mix of precisions keeps it float"
 _SMALL_TABLE = 0.01  # of the model's weights: rounding such a table adds error and saves nothing
@@ -47,6 +48,16 @@ class Layer:
         if isinstance(op, Conv):
             return weights.reshape(op.groups, len(weights) // op.groups, -1, weights.shape[-1])
         return weights.T[None, :, None, :]
+
+    @property
+    def block(self) -> int | None:
+        """How many terms of a sum share their scales, if not all of them do."""
+        in_blocks = PRECISIONS[self.precision].in_blocks and self.kind == "dense"
+        return block_size(len(self.weights)) if in_blocks else None
+
+    @property
+    def is_wide(self) -> bool:
+        return PRECISIONS[self.precision].wide and self.has_filters
 
     @property
     def is_pointwise(self) -> bool:

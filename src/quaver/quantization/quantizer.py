@@ -149,7 +149,7 @@ class Quantizer:
             readers = (plan.layers[node] for (node, _), read in plan.reads.items() if read == point)
             limit = wide_limit(max(x.filters[0, 0].size for x in readers), self.config)
         if point.per_row:
-            return Encoding(smoothing, wide_limit=limit)
+            return Encoding(smoothing, wide_limit=limit, block=point.block)
         return static_encoding(self.extremes(point.tensor), smoothing, self.config, limit)
 
     def smoothing(self, point: Point) -> Smoothing | None:
@@ -167,15 +167,16 @@ class Quantizer:
         # Only weights of a layer's own can undo the smoothing.
         if not all(x.has_filters and not self._shares_weights(x) for x in layers):
             return None
-        if point.wide:
-            layers = [replace(layer, precision="int16") for layer in layers]
+        if point.wide or point.block:
+            precision = "int16" if point.wide else "int8-blocks"
+            layers = [replace(layer, precision=precision) for layer in layers]
         readers = [self.reader(layer, moments) for layer in layers]
         is_shared = point.tensor in plan.stored and not (point.per_row or point.wide)
         skips = len(users) - len(layers) if is_shared or not layers else 0
         steps = 2 ** (_WIDE_BITS if point.wide else config.input_width) - 1
         tensor = Tensor(moments, readers, skips, steps)
         if point.per_row:
-            return tensor.for_rows()
+            return tensor.for_rows(point.block)
         extremes, seen = self.extremes(point.tensor), self.range_of(point.tensor)
         if config.calibrator != "auto" or point.wide or seen is None or self.statistics is None:
             return tensor.for_extremes(*extremes)
@@ -209,7 +210,7 @@ class Quantizer:
             if self.config.needs_no_data or not point or not layer.has_filters:
                 return False
             groups, _, taps, channels = layer.filters.shape
-            fits = groups == 1 and taps * channels <= feedback.DEEPEST
+            fits = groups == 1 and taps * channels <= feedback.DEEPEST and not layer.is_wide
             return self.config.error_feedback and fits and not self._shares_weights(layer)
 
         return in_batches([layer for layer in layers if suits(layer)], _COVARIANCE_BYTES)

@@ -1,40 +1,46 @@
 """A layer's weights as integers: smoothed, rounded, and with a correction for the bias."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quaver.errors import ModelError
 from quaver.ir import Array, dims
-from quaver.ir.types import f32, i8
+from quaver.ir.types import f32, i8, i16
 from quaver.ops import Conv
 from quaver.quantization import feedback
 from quaver.quantization.config import Config
 from quaver.quantization.layers import Layer
 from quaver.quantization.observe import Moments, Patches
+from quaver.quantization.precisions import PRECISIONS
 from quaver.quantization.smoothing import Smoothing
-from quaver.quantization.weights import WeightFormat, choose_steps, round_nearest
+from quaver.quantization.weights import WeightFormat, choose_steps, round_nearest, times_steps
 
-_GROUPS = {"int8-g4": 4, "int8-g2": 2, "int8-wide": None, "int16": None}
 _SLAB = 1 << 18  # weights rounded at a time: they stay in cache
 
 
 @dataclass(frozen=True)
 class Rounded:
     integers: Array  # in the shape of the layer's own weights
-    steps: Array  # for each output
+    steps: Array  # [blocks, outputs]
     bias: Array | None  # to add to the product
     fed_back: bool = False
 
 
 def weight_format(layer: Layer, config: Config) -> WeightFormat:
-    dtype = np.dtype(config.weight_type)
-    group = _GROUPS.get(layer.precision, config.group if config.accumulator == "int16" else None)
+    dtype, limit = np.dtype(config.weight_type), 2 ** (config.weight_width - 1) - 1
+    form = WeightFormat(dtype, limit, None, config.per_channel, config.weight_scale == "power2")
+    if layer.is_wide and config.weight_width == 8:
+        # The product is of 16-bit numbers anyway, and its sum needs only the mean to be small.
+        return replace(form, dtype=i16, limit=2**15 - 1, mean_limit=limit)
+    group = PRECISIONS[layer.precision].group
+    if group == "configured":
+        group = config.group if config.accumulator == "int16" else None
     # The bound is about products of bytes along a long axis.
     if layer.is_depthwise or not layer.has_filters or dtype != i8 or config.input_type == "int16":
         group = None
-    limit = 2 ** (config.weight_width - 1) - 1
-    return WeightFormat(dtype, limit, group, config.per_channel, config.weight_scale == "power2")
+    return replace(form, group=group, block=layer.block)
 
 
 def input_energy(moments: Moments, config: Config) -> Array:
@@ -78,21 +84,22 @@ def round_layer(
         bias += shift @ original
     if moments and config.bias_correction:
         mean = _per_weight(layer, (moments.mean - shift) * factor) * _coverage(layer, moments)
-        bias += np.einsum("kn,kn->n", mean, columns - integers * steps)
+        bias += np.einsum("kn,kn->n", mean, columns - times_steps(integers, steps))
     shaped = integers.T.reshape(layer.weights.shape) if layer.kind == "conv" else integers
     return Rounded(np.ascontiguousarray(shaped), steps, bias if bias.any() else None, fed_back)
 
 
 def _nearest(columns: Array, form: WeightFormat, importance: Array) -> tuple[Array, Array]:
     depth, outputs = columns.shape
-    width = max(_SLAB // depth, 64) if form.per_channel else outputs
-    integers, steps = np.empty(columns.shape, form.dtype), np.empty(outputs, f32)
-    for start in range(0, outputs, width):
-        part = slice(start, start + width)
-        slab = np.ascontiguousarray(columns[:, part])
-        weighing = importance[:, part] if importance.shape[1] > 1 else importance
-        steps[part] = choose_steps(slab, form, weighing)
-        integers[:, part] = round_nearest(slab / steps[part], form, weighing)
+    block = form.block or depth
+    width = max(_SLAB // block, 64) if form.per_channel else outputs
+    integers, steps = np.empty(columns.shape, form.dtype), np.empty((depth // block, outputs), f32)
+    for index, start in itertools.product(range(depth // block), range(0, outputs, width)):
+        rows, part = slice(index * block, (index + 1) * block), slice(start, start + width)
+        slab = np.ascontiguousarray(columns[rows, part])
+        weighing = importance[rows, part] if importance.shape[1] > 1 else importance[rows]
+        steps[index, part] = choose_steps(slab, form, weighing)
+        integers[rows, part] = round_nearest(slab / steps[index, part], form, weighing)
     return integers, steps
 
 
@@ -112,9 +119,9 @@ def _better_of(
     except np.linalg.LinAlgError:  # inputs so nearly constant that float32 loses their variance
         return *nearest, False
     steps = nearest[1]
-    fed = feedback.round_with_feedback(columns / steps, form, upper), steps
+    fed = feedback.round_with_feedback(columns, steps, form, upper), steps
     checks = patches.checks * factor
-    before, after = (np.square(checks @ (columns - q * s)).sum() for q, s in (nearest, fed))
+    before, after = (np.square(checks @ (columns - times_steps(*x))).sum() for x in (nearest, fed))
     return (*fed, True) if after < before else (*nearest, False)
 
 

@@ -25,10 +25,17 @@ from quaver.quantization.weights import WeightFormat, choose_steps, round_neares
 
 def product(node: Node, x: Node, weights: Rounded) -> Node:
     """The convolution or dense layer `node`, over a quantized input and its rounded weights."""
-    axis = 1 if weights.integers.ndim == 2 else 0
-    real = Dequantize(Affine.of(weights.steps, 0, axis))(build.constant(weights.integers))
-    result = node.with_inputs(x, real)
+    result = node.with_inputs(x, _dequantized(weights.integers, weights.steps))
     return result if weights.bias is None else build.add(result, weights.bias)
+
+
+def _dequantized(integers: Array, steps: Array) -> Node:
+    if len(steps) == 1:
+        axis = 1 if integers.ndim == 2 else 0
+        return Dequantize(Affine.of(steps[0], 0, axis))(build.constant(integers))
+    blocks = integers.reshape(len(steps), -1, integers.shape[1])
+    parts = (blocks, steps[:, None], np.zeros((1, 1, 1), i32))
+    return build.reshape(DequantizeRows()(*map(build.constant, parts)), integers.shape)
 
 
 def table(values: Array) -> tuple[Node, ...]:
@@ -115,6 +122,6 @@ class Simulation:
         static = self.encodings[point].static if point and product in self.weights else None
         if static is None:
             return None
-        step = static.affine.scale * self.weights[product].steps
+        step = static.affine.scale * self.weights[product].steps[0]
         whole = np.rint(bias / step)
         return build.constant(whole * step, f32) if np.abs(whole).max() < 2**24 else None

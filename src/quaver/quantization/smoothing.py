@@ -44,6 +44,9 @@ class Reader:
         self.gain = gain / self.signal
         stride = -(-groups * outputs // _TRIED_FILTERS)
         tried, self.worth = filters[:, ::stride], worth.reshape(groups, outputs)[:, ::stride]
+        if form.block:  # each block of a dense layer has its own steps, as a group would
+            groups, channels = channels // form.block, form.block
+            tried = tried.reshape(-1, groups, 1, channels).swapaxes(0, 1)
         self.tried, self.share = np.ascontiguousarray(tried), tried.shape[1] / outputs
         self.by_group = (groups, 1, 1, channels)
 
@@ -73,16 +76,18 @@ class Tensor:
         # Zero is exact, so a channel that a ReLU mostly silences is seldom rounded.
         self.exposed_noise = self.noise * ((moments.rows != 0).mean(0) + 0.01)
 
-    def for_rows(self) -> Smoothing | None:
+    def for_rows(self, block: int | None) -> Smoothing | None:
         moments = self.moments
+        block = block or len(moments.mean)
 
         def error(smoothing: Smoothing) -> float:
             factor, shift = smoothing.factor, smoothing.shift
             rows = (moments.rows if shift is None else moments.rows - shift) * factor
-            widths = rows.max(1, initial=0) - rows.min(1, initial=0)
+            pieces = rows.reshape(len(rows), -1, block)
+            widths = pieces.max(2, initial=0) - pieces.min(2, initial=0)
             noise = (self.exposed_noise if shift is None else self.noise) / factor**2
-            rounding = float(np.square(widths, dtype=float).mean() * noise.sum())
-            return rounding + self._weight_error(factor)
+            rounding = np.square(widths, dtype=float).mean(0) @ noise.reshape(-1, block).sum(1)
+            return float(rounding) + self._weight_error(factor)
 
         candidates = [Smoothing(np.ones_like(moments.mean))]
         for shift, centre in ((None, np.zeros(())), (moments.mean, moments.mean)):

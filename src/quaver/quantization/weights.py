@@ -23,6 +23,14 @@ class WeightFormat:
     group: int | None  # None: no accumulator bound
     per_channel: bool = True
     power2: bool = False
+    block: int | None = None  # rows that share a step; None: all of a column
+    mean_limit: int | None = None  # of the magnitudes in a column
+
+
+def times_steps(integers: Array, steps: Array) -> Array:
+    """What the integers stand for. `steps` is [blocks, outputs]."""
+    blocks = integers.reshape(len(steps), -1, integers.shape[1])
+    return np.asarray(blocks * steps[:, None]).reshape(integers.shape)
 
 
 def by_group(columns: Array, group: int) -> Array:
@@ -39,9 +47,17 @@ def _loads(columns: Array, group: int) -> Array:
     return np.stack([positive, positive - blocks.sum((1, 3))])
 
 
+def _finest_steps(columns: Array, form: WeightFormat) -> Array:
+    """The least step of each column, were there no accumulator bound."""
+    steps = np.maximum(columns.max(0), -columns.min(0)) / f32.type(form.limit)
+    if form.mean_limit:
+        steps = np.maximum(steps, np.abs(columns).mean(0) / f32.type(form.mean_limit))
+    return np.asarray(steps)
+
+
 def rough_steps(columns: Array, form: WeightFormat) -> Array:
     """About what `choose_steps` would give, for less work."""
-    steps = np.abs(columns).max(0) / form.limit
+    steps = _finest_steps(columns, form)
     if form.group:
         steps = np.maximum(steps, _loads(columns, form.group).max((0, 1, 2)) / GROUP_LIMIT)
     return np.asarray(steps if form.per_channel else np.full_like(steps, steps.max()))
@@ -50,7 +66,8 @@ def rough_steps(columns: Array, form: WeightFormat) -> Array:
 def choose_steps(columns: Array, form: WeightFormat, importance: Array) -> Array:
     """Each column's scale. `importance` weighs the error of each row."""
     axes = (0,) if form.per_channel else (0, 1)
-    steps = np.maximum(columns.max(axes), -columns.min(axes)) / f32.type(form.limit)
+    steps = _finest_steps(columns, form)
+    steps = steps if form.per_channel else steps.max()
     if form.group:
         unit = np.maximum(steps, _SMALLEST_STEP)  # keeps tiny filters' squares from vanishing
         loads = _loads(columns, form.group).reshape(-1, columns.shape[1]) / unit
