@@ -37,3 +37,11 @@ def decibels(expected, actual):
     expected = np.asarray(expected, np.float64)
     assert expected.shape == actual.shape
     return 10 * np.log10(np.sum(expected**2) / (np.sum((expected - actual) ** 2) + 1e-300))
+
+
+def places(value):
+    """Each (holder, key) in a JSON value, for tests that damage one."""
+    if isinstance(value, dict | list):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places(value[key])

@@ -5,16 +5,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from models import normal
 from onnx import helper
-from support import decibels, onnx_model, oracle
+from support import decibels, onnx_model, oracle, places
 
 import quaver
 from quaver.errors import ModelError
 from quaver.ops import Conv
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def run(path, x, pin=True):
@@ -202,13 +199,6 @@ def test_damaged_parameters_load_or_are_refused(net, tmp_path):
     check()
 
 
-def places(value):
-    for key in value if isinstance(value, dict) else range(len(value)):
-        yield value, key
-        if isinstance(value[key], dict | list):
-            yield from places(value[key])
-
-
 ODD_VALUES = [None, -1, 0, 1, 3, 10**30, 0.5, True, [], {}, [[0, 0]], "", "()", "0", "-1", "nan"]
 ODD_VALUES += ["(0, 0)", "(2,)", "(2000000000, 2000000000)", "1e999", "null", "NHWC", "avg"]
 ODD_VALUES += ["Pooling", "Convolution", "BatchNorm", "Reshape", "Pad", "data", "weight1"]
@@ -247,3 +237,9 @@ def test_an_import_quantizes_and_compiles(net):
     assert any(isinstance(node.op, Conv) and node.dtype == np.int32 for node in int8.nodes)
     (actual,) = quaver.compile(int8, threads=1).run({"data": x}).values()
     assert decibels(quaver.interpret(graph, {"data": x}).popitem()[1], actual) > 20
+
+
+def test_softrelu_keeps_the_digits_of_small_results(net):
+    x = np.float32([-20, -17, -5])
+    net.layer("Activation", net.data, act_type="softrelu")
+    np.testing.assert_allclose(run(net.write(), x), np.logaddexp(x, 0), 1e-5)

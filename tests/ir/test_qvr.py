@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from models import assert_same, normal, parse
+from support import places
 
 import quaver
 from quaver import QuaverError
@@ -116,13 +117,6 @@ def test_truncation_and_changed_bytes_are_refused(graph, tmp_path):
         path.write_bytes(mutant)
         with pytest.raises(QuaverError, match=r"m\.qvr"):
             qvr.read(path)
-
-
-def places(value):
-    if isinstance(value, dict | list):
-        for key in list(value) if isinstance(value, dict) else range(len(value)):
-            yield value, key
-            yield from places(value[key])
 
 
 def test_inconsistent_graphs_with_a_right_checksum_run_or_are_refused(graph, tmp_path):

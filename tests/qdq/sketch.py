@@ -14,6 +14,10 @@ from quaver.passes.integer import precisions
 f32, i8, u8, i16, u16, i32 = np.float32, np.int8, np.uint8, np.int16, np.uint16, np.int32
 
 
+def ints(*values):
+    return np.array(values, np.int64)
+
+
 class Sketch:
     def __init__(self, seed=0, opset=21):
         self.random, self.opset = np.random.default_rng(seed), opset

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 from models import assert_same
 from onnx import TensorProto, helper, numpy_helper
-from qdq.sketch import Sketch, assert_within_a_step, f32, i8, u8
+from qdq.sketch import Sketch, assert_within_a_step, f32, i8, ints, u8
 from support import decibels, oracle
 
 import quaver
@@ -16,10 +16,6 @@ from quaver.errors import ModelError, QuaverError
 from quaver.formats.onnx import export
 from quaver.formats.onnx.export import export_model
 from quaver.passes.integer import integer_mac_share
-
-
-def ints(*values):
-    return np.array(values, np.int64)
 
 
 def normal(s, *shape):

@@ -7,18 +7,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from qdq.sketch import Sketch, f32, i8, i32, names, u8
+from qdq.sketch import Sketch, f32, i8, i32, ints, names, u8
 
 import quaver
 from quaver.errors import ModelError
 from quaver.ir import Graph
 from quaver.ops import Affine, Clip, Dequantize, Quantize, build
 from quaver.passes.integer import float_reasons
-
-
-def ints(*values):
-    return np.array(values, np.int64)
-
 
 WINDOW = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1]}
 SHAPE = (2, 4, 6, 5)

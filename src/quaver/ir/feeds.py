@@ -42,11 +42,9 @@ def _as_array(name: str, given: Any, declared: TensorType) -> Array:
             array = np.asarray(given, declared.dtype)
         except OverflowError as error:
             raise InputError(f"input {name!r} does not fit {declared.dtype}: {error}") from None
-    return (
-        array
-        if array.flags.c_contiguous and array.flags.aligned
-        else np.require(array, requirements=["C", "A"])
-    )
+    if array.flags.c_contiguous and array.flags.aligned:
+        return array
+    return np.require(array, requirements=["C", "A"])
 
 
 def bind_sizes(inputs: Mapping[str, TensorType], arrays: Iterable[Array]) -> dict[str, int]:

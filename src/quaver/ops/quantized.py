@@ -71,9 +71,17 @@ def type_bounds(dtype: DType) -> tuple[int, int]:
     return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
 
-def saturate(m: Arithmetic, x: Value, dtype: DType) -> Value:
-    limits = np.iinfo(dtype)
-    return m.cast(m.minimum(m.maximum(x, limits.min), limits.max), dtype)
+def saturate(m: Arithmetic, x: Value, dtype: DType, bounds: tuple[int, int] | None = None) -> Value:
+    low, high = bounds or type_bounds(dtype)
+    return m.cast(m.minimum(m.maximum(x, low), high), dtype)
+
+
+def _fits_int32(dtype: DType) -> bool:
+    return dtype.kind in "iu" and np.can_cast(dtype, i32)
+
+
+def _dequantized(m: Arithmetic, x: Value, scale: Value, zero: Value) -> Value:
+    return m.cast(m.cast(x, i32) - zero, f32) * scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +99,7 @@ class Quantize(Pointwise):
 
     def result_dtype(self, checks: Checks, dtypes: Sequence[DType]) -> DType:
         checks.require(list(dtypes) == [f32], "takes one float32 operand")
-        checks.require(self.dtype.kind in "iu" and np.can_cast(self.dtype, i32), "bad result type")
+        checks.require(_fits_int32(self.dtype), "bad result type")
         checks.require(self.rounding in list(Rounding), f"unknown rounding {self.rounding!r}")
         return self.dtype
 
@@ -117,15 +125,14 @@ class Dequantize(Pointwise):
     affine: Affine
 
     def result_dtype(self, checks: Checks, dtypes: Sequence[DType]) -> DType:
-        checks.require(dtypes[0].kind in "iu" and np.can_cast(dtypes[0], i32), "bad operand type")
+        checks.require(_fits_int32(dtypes[0]), "bad operand type")
         return f32
 
     def parameters(self, rank: int) -> list[Array]:
         return self.affine.aligned(rank)
 
     def compute(self, m: Arithmetic, operands: Sequence[Value]) -> Value:
-        x, scale, zero = operands
-        return m.cast(m.cast(x, i32) - zero, f32) * scale
+        return _dequantized(m, *operands)
 
 
 def row_affine(m: Arithmetic, low: Value, high: Value) -> tuple[Value, Value, Value]:
@@ -164,13 +171,12 @@ class DequantizeRows(Pointwise):
 
     def result_dtype(self, checks: Checks, dtypes: Sequence[DType]) -> DType:
         x, scale, zero = dtypes
-        checks.require(x.kind in "iu" and np.can_cast(x, i32), "bad operand type")
+        checks.require(_fits_int32(x), "bad operand type")
         checks.require((scale, zero) == (f32, i32), "needs a float32 scale and an int32 zero")
         return f32
 
     def compute(self, m: Arithmetic, operands: Sequence[Value]) -> Value:
-        x, scale, zero = operands
-        return m.cast(m.cast(x, i32) - zero, f32) * scale
+        return _dequantized(m, *operands)
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,8 +199,7 @@ class QuantizeBy(Pointwise):
         x, scale, zero = operands
         steps = x / scale
         steps = m.minimum(m.maximum(m.select(steps == steps, steps, 0.0), -(2.0**17)), 2.0**17)
-        low, high = self.bounds
-        return m.cast(m.minimum(m.maximum(m.round_to_int(steps) + zero, low), high), self.dtype)
+        return saturate(m, m.round_to_int(steps) + zero, self.dtype, self.limits)
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,7 +210,7 @@ class Requantize(Pointwise):
     target: Quantize
 
     def result_dtype(self, checks: Checks, dtypes: Sequence[DType]) -> DType:
-        checks.require(dtypes[0].kind in "iu" and np.can_cast(dtypes[0], i32), "bad operand type")
+        checks.require(_fits_int32(dtypes[0]), "bad operand type")
         checks.require(self.target.rounding != Rounding.EVEN, "rounds ties upward or away only")
         checks.require(self.target.affine.axis is None, "the result takes one scale")
         checks.require(self.fits(), "the scales' ratio or the zero point is out of range")
@@ -233,8 +238,7 @@ class Requantize(Pointwise):
         if self.target.rounding == Rounding.AWAY:
             product = product - m.cast(product < 0, i64)
         steps = ((product + half) >> shift) + int(self.target.affine.zero)
-        low, high = self.target.bounds
-        return m.cast(m.minimum(m.maximum(steps, low), high), self.target.dtype)
+        return saturate(m, steps, self.target.dtype, self.target.limits)
 
 
 @dataclass(frozen=True, eq=False)

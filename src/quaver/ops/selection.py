@@ -46,7 +46,9 @@ class TopK(Op):
 
     def evaluate(self, sizes: Sizes, inputs: Arrays) -> tuple[Array, ...]:
         (x,) = inputs
-        keys = x if not self.largest else -x if x.dtype.kind == "f" else ~x
+        keys = x
+        if self.largest:  # negating the least integer would overflow
+            keys = -x if x.dtype.kind == "f" else ~x
         order = np.argsort(keys, self.axis, stable=True)
         best = np.take(order, np.arange(dims.evaluate(self.count, sizes)), self.axis)
         return np.take_along_axis(x, best, self.axis), best.astype(i64)
@@ -72,7 +74,13 @@ class Unique(Op):
 
     def evaluate(self, sizes: Sizes, inputs: Arrays) -> tuple[Array, ...]:
         (x,) = inputs
-        _, first, which, counts = np.unique(x, True, True, True, axis=0 if x.ndim > 1 else None)
+        _, first, which, counts = np.unique(
+            x,
+            return_index=True,
+            return_inverse=True,
+            return_counts=True,
+            axis=0 if x.ndim > 1 else None,
+        )
         if not self.ascending:
             order = np.argsort(first)
             first, which, counts = first[order], np.argsort(order)[which], counts[order]

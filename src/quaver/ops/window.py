@@ -49,10 +49,17 @@ class Window(Record):
         return tuple((size - 1) * gap + 1 for size, gap in zip(self.size, self.dilation))
 
     @property
+    def is_padded(self) -> bool:
+        """Cropping counts too."""
+        return {*self.before, *self.after} != {0}
+
+    @property
+    def is_spread(self) -> bool:
+        return set(self.spread) != {1}
+
+    @property
     def is_identity(self) -> bool:
-        return {*self.size, *self.stride, *self.spread} == {1} and {*self.before, *self.after} == {
-            0
-        }
+        return {*self.size, *self.stride} == {1} and not self.is_spread and not self.is_padded
 
     def positions(self, checks: Checks, image: Shape) -> Shape:
         """The spatial shape of the result."""

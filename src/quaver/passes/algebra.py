@@ -7,7 +7,7 @@ import numpy as np
 from quaver.ir import Array, Node
 from quaver.ir.rewrite import Rule, Uses
 from quaver.ir.types import boolean
-from quaver.ops import Cast, Clip, Conv, Elementwise, Iota, MatMul, Rearrangement, Where, build
+from quaver.ops import Cast, Clip, Conv, Elementwise, Iota, MatMul, Where, build
 from quaver.passes import match
 from quaver.passes.exactness import Exact
 
@@ -51,9 +51,7 @@ def positions_are_not_negative(node: Node, uses: Uses) -> Node | None:
     """Exporters spell "every query may attend" as `0 <= arange(n)`."""
     if not (operands := match.call(node, "less_equal")) or match.scalar(operands[0]) != 0:
         return None
-    x = operands[1]
-    while isinstance(x.op, Rearrangement):
-        (x,) = x.inputs
+    x = match.under_views(operands[1])
     return build.broadcast(build.constant(True), node.shape) if isinstance(x.op, Iota) else None
 
 

@@ -76,11 +76,21 @@ def _modulo(a: Dim, b: Dim) -> Dim | None:
 
 
 def _less(a: Dim, b: Dim) -> bool | None:
-    return True if dims.at_most(a + 1, b) else False if dims.at_most(b, a) else None
+    """None where it depends on the sizes, as in the other comparisons."""
+    if dims.at_most(a + 1, b):
+        return True
+    return False if dims.at_most(b, a) else None
+
+
+def _equal(a: Dim, b: Dim) -> bool | None:
+    if a == b:
+        return True
+    return False if _less(a, b) or _less(b, a) else None
 
 
 def _is_not_zero(a: Dim) -> bool | None:
-    return False if a == 0 else _less(0, a) or _less(a, 0) or None
+    is_zero = _equal(a, 0)
+    return None if is_zero is None else not is_zero
 
 
 _ON_DIMS: dict[str, Callable[..., Dim | None]] = {
@@ -96,7 +106,7 @@ _ON_DIMS: dict[str, Callable[..., Dim | None]] = {
     "max": dims.maximum,
     "less": _less,
     "less_equal": lambda a, b: _less(a, b + 1),
-    "equal": lambda a, b: True if a == b else False if _less(a, b) or _less(b, a) else None,
+    "equal": _equal,
 }
 
 

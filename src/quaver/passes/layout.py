@@ -178,8 +178,8 @@ def sink_broadcast(node: Node, uses: Uses) -> Node | None:
     """Computes on the small tensor and stretches the result."""
     if not isinstance(node.op, Pointwise) or any(p.size > 1 for p in node.op.parameters(node.rank)):
         return None
-    small = [x.inputs[0] if isinstance(x.op, Broadcast) else x for x in node.inputs]
-    if tuple(small) == node.inputs:
+    small = tuple(map(match.unstretched, node.inputs))
+    if small == node.inputs:
         return None
     return build.broadcast(node.op(*small), node.shape)
 
@@ -215,9 +215,7 @@ def pad_into_conv(node: Node, uses: Uses) -> Node | None:
     widths = [padded.op.widths[axis] for axis in order]
     if padded.op.fill != node.op.left_zero or {*widths[0], *widths[-1]} != {0}:
         return None
-    if set(window.spread) != {1} or not all(
-        dims.at_most(0, w) for w in window.before + window.after
-    ):
+    if window.is_spread or not all(dims.at_most(0, w) for w in window.before + window.after):
         return None
     before = tuple(width + more for width, (more, _) in zip(window.before, widths[1:]))
     after = tuple(width + more for width, (_, more) in zip(window.after, widths[1:]))

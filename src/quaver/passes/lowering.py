@@ -13,6 +13,7 @@ from quaver.ir.types import f32
 from quaver.ops import Clip, Conv, MatMul, Pad, Pointwise, Quantize, Reduce, build
 from quaver.ops.arithmetic import Arithmetic, Value
 from quaver.ops.interpreter import evaluate
+from quaver.ops.movement import replaced
 from quaver.ops.quantized import round_to_int, saturate
 from quaver.passes import match
 from quaver.passes.positions import slice_early
@@ -61,30 +62,34 @@ class ClampAndRound(Pointwise):
         return saturate(m, steps + zero, self.quantize.dtype)
 
 
+def _as_clamp(node: Node) -> tuple[Node, Array, Array] | None:
+    """What the node clamps, and its constant bounds; an absent one is infinite."""
+    lowest, highest = np.array(-np.inf, f32), np.array(np.inf, f32)
+    if isinstance(node.op, Clip):
+        low = lowest if node.op.low is None else np.array(node.op.low, f32)
+        high = highest if node.op.high is None else np.array(node.op.high, f32)
+        return node.inputs[0], low, high
+    for function in ("max", "min"):
+        for x, limit in match.either_order(node, function):
+            if (bound := limit.value) is not None and x.shape == node.shape:
+                return (x, bound, highest) if function == "max" else (x, lowest, bound)
+    return None
+
+
+def _holds_zero(low: Array, high: Array) -> bool:
+    return bool((low <= 0).all() and (high >= 0).all())
+
+
 def clamp_once(node: Node, uses: Uses) -> Node | None:
     """Folds clamps, such as a ReLU6 rescaled by channel, into the Quantize that follows them."""
     if not isinstance(node.op, Quantize) or (node.op.affine.scale != 1).any():
         return None
     (x,) = node.inputs
     _, _, low, high = node.op.parameters(node.rank)
-    while True:
-        bounds: tuple[Array | float | None, Array | float | None] = (None, None)
-        if isinstance(x.op, Clip):
-            inner, bounds = x.inputs[0], (x.op.low, x.op.high)
-        for function in ("max", "min"):
-            for other, limit in match.either_order(x, function):
-                if limit.value is not None and other.shape == x.shape:
-                    inner = other
-                    bounds = (limit.value, None) if function == "max" else (None, limit.value)
-        least, most = (
-            np.asarray(b if b is not None else d, f32) for b, d in zip(bounds, (-np.inf, np.inf))
-        )
-        # NaN must still end at 0, so 0 has to be within every clamp.
-        if all(b is None for b in bounds) or not all(
-            (a <= 0).all() for a in (least, -most, low, -high)
-        ):
-            break
-        x, low, high = inner, np.asarray(np.maximum(low, least)), np.asarray(np.minimum(high, most))
+    # NaN must still end at 0, so 0 has to be within every clamp.
+    while (clamp := _as_clamp(x)) and _holds_zero(low, high) and _holds_zero(*clamp[1:]):
+        x, least, most = clamp
+        low, high = np.asarray(np.maximum(low, least)), np.asarray(np.minimum(high, most))
     return None if x is node.inputs[0] else ClampAndRound(node.op, low, high)(x)
 
 
@@ -94,11 +99,10 @@ def pad_as_concat(node: Node, uses: Uses) -> Node | None:
     (x,) = node.inputs
     fill = build.constant(node.op.fill, node.dtype)
     for axis, widths in enumerate(node.op.widths):
-        before, after = (
-            [build.broadcast(fill, (*x.shape[:axis], width, *x.shape[axis + 1 :]))] * (width != 0)
-            for width in widths
-        )
-        x = build.concat([*before, x, *after], axis) if before or after else x
+        if widths != (0, 0):
+            before, after = (build.broadcast(fill, replaced(x.shape, axis, n)) for n in widths)
+            parts = [part for part in (before, x, after) if part is x or part.shape[axis] != 0]
+            x = build.concat(parts, axis)
     return x
 
 

@@ -1,16 +1,13 @@
 """Small questions that rewrite rules ask about a node."""
 
-import math
-
 from quaver.ir import Array, Node
-from quaver.ops import Elementwise
+from quaver.ops import Broadcast, Elementwise, Rearrangement, Reduce
 
 
 def call(node: Node, function: str) -> tuple[Node, ...] | None:
     """The operands, if the node is this elementwise function."""
-    return (
-        node.inputs if isinstance(node.op, Elementwise) and node.op.function == function else None
-    )
+    matches = isinstance(node.op, Elementwise) and node.op.function == function
+    return node.inputs if matches else None
 
 
 def either_order(node: Node, function: str) -> list[tuple[Node, Node]]:
@@ -34,10 +31,21 @@ def scalar(node: Node) -> float | None:
     return value.item() if value is not None and value.size == 1 else None
 
 
-def is_near(node: Node, number: float) -> bool:
-    """Exporters print constants such as sqrt(2) to five digits or so."""
-    value = scalar(node)
-    return value is not None and math.isclose(value, number, rel_tol=2e-5)
+def unstretched(node: Node) -> Node:
+    """The operand, if the node is a broadcast; otherwise the node."""
+    return node.inputs[0] if isinstance(node.op, Broadcast) else node
+
+
+def under_views(node: Node) -> Node:
+    """The tensor that the node is a rearrangement of, or the node itself."""
+    while isinstance(node.op, Rearrangement):
+        (node,) = node.inputs
+    return node
+
+
+def reduced_axes(node: Node) -> tuple[int, ...]:
+    """The axes whose positions a Reduce or a Pool combines."""
+    return node.op.axes if isinstance(node.op, Reduce) else tuple(range(1, node.rank - 1))
 
 
 def along_last_axis(array: Array) -> bool:

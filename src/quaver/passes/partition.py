@@ -39,7 +39,8 @@ def partition(graph: Graph, is_native: Callable[[Node], bool]) -> list[Stage]:
         elif not isinstance(node.op, Input) and node.value is None:
             after = [level.get(x, 0) for x in node.inputs] + [defined_at.get(s, 0) for s in symbols]
             earliest = max(after, default=0)
-            level[node] = earliest + (earliest % 2 == is_native(node))
+            fits = is_native(node) == (earliest % 2 == 0)
+            level[node] = earliest if fits else earliest + 1
         for symbol in symbols:
             defined_at.setdefault(symbol, level.get(node, 0))
     by_level: dict[int, list[Node]] = {}

@@ -1,9 +1,10 @@
-"""Recognises LayerNorm, GELU and attention by their structure.
+"""Recognises LayerNorm, GELU, log-softmax and attention by their structure.
 
 The rules expect the forms that `algebra` leaves: constants on the right, division by a constant as
 multiplication, and small powers as products.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -14,7 +15,6 @@ from quaver.ir.rewrite import Rule, Uses
 from quaver.ir.types import f32
 from quaver.ops import (
     Attention,
-    Broadcast,
     Clip,
     LayerNorm,
     MatMul,
@@ -38,8 +38,10 @@ def _replacing(new: Node, old: Node, *operands: Node) -> Node:
 
 
 def _row_mean_of(node: Node) -> Node | None:
-    is_mean = isinstance(node.op, Reduce) and node.op.kind == "mean"
-    return node.inputs[0] if is_mean and node.op.attributes()["axes"] == (node.rank - 1,) else None
+    match node.op:
+        case Reduce("mean", (axis,)) if axis == node.rank - 1:
+            return node.inputs[0]
+    return None
 
 
 def _as_division(node: Node) -> tuple[Node, ...] | None:
@@ -62,28 +64,30 @@ def layer_norm(node: Node, uses: Uses) -> Node | None:
     return _replacing(LayerNorm(shifted[1].item())(x), node)
 
 
-def _square_root_of(node: Node | None) -> Node | None:
+def _squared_in(node: Node | None) -> Node | None:
+    """x, if the node is x * x."""
     factors = match.call(node, "mul") if node else None
     return factors[0] if factors and factors[0] is factors[1] else None
 
 
 def _is_variance(node: Node, x: Node, mean: Node) -> bool:
     """mean((x - mean)^2), or mean(x^2) - mean^2, which Flax also keeps from going below 0."""
-    if centred := _square_root_of(_row_mean_of(node)):
+    if centred := _squared_in(_row_mean_of(node)):
         return match.call(centred, "sub") == (x, mean)
     if isinstance(node.op, Clip) and (node.op.low, node.op.high) == (0, None):
         (node,) = node.inputs
     if not (moments := match.call(node, "sub")):
         return False
-    return _square_root_of(_row_mean_of(moments[0])) is x and _square_root_of(moments[1]) is mean
+    return _squared_in(_row_mean_of(moments[0])) is x and _squared_in(moments[1]) is mean
 
 
 def centre_first(node: Node, uses: Uses) -> Node | None:
     """TensorFlow's `x * k + (shift - mean * k)` becomes `(x - mean) * k + shift`."""
     for scaled, rest in match.either_order(node, "add"):
-        shift, offset = match.call(rest, "sub") or (None, None)
-        for x, k in match.either_order(scaled, "mul") if shift and offset else ():
-            assert shift and offset
+        if not (difference := match.call(rest, "sub")):
+            continue
+        shift, offset = difference
+        for x, k in match.either_order(scaled, "mul"):
             for mean, same in match.either_order(offset, "mul"):
                 if same is k and _row_mean_of(mean) is x:
                     return build.add(build.mul(build.sub(x, mean), k), shift)
@@ -161,12 +165,15 @@ def _gelu_kind(x: Node, gate: Node, coefficient: float) -> str | None:
 
 def log_softmax(node: Node, uses: Uses) -> Node | None:
     """In `log(sum(exp(x - max x)))` the largest term, 1, would round the small ones away."""
-    (total,) = match.call(node, "log") or (node,)
-    if total is node or not isinstance(total.op, Reduce) or total.op.kind != "sum":
+    if not match.call(node, "log"):
+        return None
+    (total,) = node.inputs
+    if not isinstance(total.op, Reduce) or total.op.kind != "sum":
         return None
     (powers,), axes = total.inputs, total.op.axes
-    (shifted,) = match.call(powers, "exp") or (node,)
-    x, top = match.call(shifted, "sub") or (node, node)
+    if not match.call(powers, "exp") or not match.call(shifted := powers.inputs[0], "sub"):
+        return None
+    x, top = shifted.inputs
     if top.op.key != Reduce("max", axes).key or top.inputs[0] is not x:
         return None
     is_top = build.apply("equal", shifted, 0)
@@ -202,8 +209,7 @@ def _scores(node: Node, uses: Uses, depth: int = 0) -> tuple[Node, float, list[N
     if isinstance(node.op, Where):
         condition, *branches = node.inputs
         for kept in (0, 1):
-            other = branches[1 - kept]
-            fill = match.scalar(other.inputs[0] if isinstance(other.op, Broadcast) else other)
+            fill = match.scalar(match.unstretched(branches[1 - kept]))
             if fill is None or fill > _MASKING or branches[kept].shape != node.shape:
                 continue
             if found := _scores(branches[kept], uses, depth + 1):
@@ -217,8 +223,10 @@ def _tests_all_masked(guard: Node, bias: Node) -> bool:
     """`max(bias) == -inf` along the keys, as in the body of ONNX's Attention."""
     if guard.value is not None and bias.value is not None and bias.rank:
         return np.array_equal(guard.value, (bias.value == -math.inf).all(-1, keepdims=True))
-    guard, bias = (x.inputs[0] if isinstance(x.op, Broadcast) else x for x in (guard, bias))
-    largest, limit = match.call(guard, "equal") or (guard, guard)
+    guard, bias = match.unstretched(guard), match.unstretched(bias)
+    if not match.call(guard, "equal"):
+        return False
+    largest, limit = guard.inputs
     if match.scalar(limit) != -math.inf or not isinstance(largest.op, Reduce):
         return False
     (tested,) = largest.inputs
@@ -246,10 +254,8 @@ def attention(node: Node, uses: Uses) -> Node | None:
     key = build.move_axis(turned, -1, -2)
     if any(x.value is not None for x in (query, turned, value)):
         return None  # a dense layer, which the quantizer should see
-    while len(biases) > 1:
-        biases = [build.add(*biases[:2]), *biases[2:]]
-    small = [x.inputs[0] if isinstance(x.op, Broadcast) else x for x in biases]
-    fused = Attention(scale * query_scale * key_scale, guard is not None)(query, key, value, *small)
+    bias = [match.unstretched(functools.reduce(build.add, biases))] if biases else []
+    fused = Attention(scale * query_scale * key_scale, guard is not None)(query, key, value, *bias)
     if fused.shape != node.shape:
         return None
     return fused.standing_for(product, weights, node)

@@ -1,5 +1,6 @@
 """Sizes that exporters compute in floating point, such as `floor(height * 0.5)`."""
 
+from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
@@ -11,9 +12,10 @@ _DEEPEST = 8
 _FINEST = 1024  # the largest denominator for which float32 surely has the bits
 
 
+@dataclass(frozen=True)
 class Ratio:
-    def __init__(self, above: Dim, below: Dim = 1) -> None:
-        self.above, self.below = above, below  # `below` is positive
+    above: Dim
+    below: Dim = 1  # positive
 
     @property
     def is_exact(self) -> bool:

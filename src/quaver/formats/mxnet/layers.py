@@ -1,13 +1,13 @@
 """Converters for convolution, pooling, dense layers, normalisation and activations."""
 
-import math
 from dataclasses import replace
 
 from quaver.errors import ModelError
+from quaver.formats import composites
 from quaver.formats.mxnet.registry import converts
 from quaver.formats.mxnet.symbol import Layer
 from quaver.ir import Node, dims
-from quaver.ops import Clip, Conv, MatMul, Pad, Pool, Softmax, Window, build
+from quaver.ops import Clip, Conv, MatMul, Pool, Softmax, Window, build
 
 
 def is_channels_last(layer: Layer) -> bool:
@@ -78,36 +78,28 @@ def _pooled(layer: Layer, x: Node) -> Node:
         window = replace(given, after=tuple(pad + more for pad, more in zip(given.after, beyond)))
     if kind != "avg":
         return Pool(kind, window)(x)
-    sums, counts_padding = Pool("sum", window)(x), layer.flag("count_include_pad", True)
-    if window.after == given.after and (counts_padding or not any(given.after)):
-        return build.div(sums, math.prod(given.size))
-    counted = build.broadcast(build.constant(1, x.dtype), (1, *image, 1))
-    if counts_padding:
-        counted = Pad(((0, 0), *zip(given.before, given.after), (0, 0)), 1)(counted)
-        window = replace(window, before=(0,) * len(image), after=beyond)
-    return build.div(sums, Pool("sum", window)(counted))
+    counts = composites.tap_counts(x, given, window, layer.flag("count_include_pad", True))
+    return build.div(Pool("sum", window)(x), counts)
 
 
 def _along(vector: Node, x: Node, axis: int) -> Node:
     """Shapes one value for each entry of `axis`, so that it broadcasts against `x`."""
-    axis = build.axis_index(axis, x.rank)
-    return build.reshape(vector, (vector.type.size, *[1] * (x.rank - 1 - axis)))
+    return build.along(build.reshape(vector, [vector.type.size]), axis, x.rank)
 
 
 @converts("BatchNorm", "BatchNorm_v1", "CuDNNBatchNorm", "_contrib_SyncBatchNorm")
 def batch_norm(layer: Layer, x: Node, gain: Node, shift: Node, mean: Node, variance: Node) -> Node:
-    deviation = build.apply("sqrt", build.add(variance, layer.number("eps", 1e-3)))
-    factor = build.div(1.0 if layer.flag("fix_gamma", True) else gain, deviation)
-    offset = build.sub(shift, build.mul(mean, factor))
-    axis = layer.integer("axis", 1)
-    return build.add(build.mul(x, _along(factor, x, axis)), _along(offset, x, axis))
+    axis, epsilon = layer.integer("axis", 1), layer.number("eps", 1e-3)
+    shift, mean, variance = (_along(vector, x, axis) for vector in (shift, mean, variance))
+    factor = 1.0 if layer.flag("fix_gamma", True) else _along(gain, x, axis)
+    return composites.batch_norm(x, factor, shift, mean, variance, epsilon)
 
 
 @converts("L2Normalization")
 def l2_norm(layer: Layer, x: Node) -> Node:
     modes = {"instance": range(1, x.rank), "channel": range(1, 2), "spatial": range(2, x.rank)}
     squares = build.reduce("sum", build.mul(x, x), modes[layer.choice("mode", *modes)])
-    return build.div(x, build.apply("sqrt", build.add(squares, layer.number("eps", 1e-10))))
+    return build.div(x, composites.deviation(squares, layer.number("eps", 1e-10)))
 
 
 @converts("Activation")
@@ -115,11 +107,10 @@ def activation(layer: Layer, x: Node) -> Node:
     match layer.choice("act_type", "relu", "sigmoid", "tanh", "softrelu", "softsign"):
         case "relu":
             return relu(layer, x)
-        case "softrelu":  # log(1 + exp(x)), in a form that cannot overflow
-            small = build.apply("exp", build.apply("neg", build.apply("abs", x)))
-            return build.add(relu(layer, x), build.apply("log", build.add(small, 1)))
+        case "softrelu":
+            return composites.softplus(x)
         case "softsign":
-            return build.div(x, build.add(build.apply("abs", x), 1))
+            return composites.softsign(x)
         case function:
             return build.apply(function, x)
 
@@ -136,30 +127,25 @@ def leaky_relu(layer: Layer, x: Node, slopes: Node | None = None) -> Node:
         case "gelu":
             return build.apply("gelu", x)
         case "leaky":
-            below = build.mul(x, slope)
+            return composites.leaky_relu(x, slope)
         case "elu":
-            below = build.mul(build.sub(build.apply("exp", x), 1), slope)
+            return composites.elu(x, slope)
         case _:
             if slopes is None:
                 raise ModelError("its slopes are missing")
-            below = build.mul(x, _along(slopes, x, 1) if slopes.rank == 1 else slopes)
-    return build.where(build.apply("less", x, 0), below, x)
-
-
-def _softmax(x: Node, axis: int) -> Node:
-    return build.move_axis(Softmax()(build.move_axis(x, axis, -1)), -1, axis)
+            return composites.leaky_relu(x, _along(slopes, x, 1) if slopes.rank == 1 else slopes)
 
 
 @converts("softmax")
 def softmax(layer: Layer, x: Node) -> Node:
     scaled = build.div(x, layer.number("temperature")) if layer.has("temperature") else x
-    return _softmax(scaled, layer.integer("axis", -1))
+    return composites.softmax(scaled, layer.integer("axis", -1))
 
 
 @converts("SoftmaxOutput", "Softmax", "SoftmaxActivation")
 def softmax_output(layer: Layer, x: Node) -> Node:
     if layer.flag("multi_output") or layer.choice("mode", "instance", "channel") == "channel":
-        return _softmax(x, 1)
+        return composites.softmax(x, 1)
     # MXNet documents SoftmaxActivation as covering a whole sample, but computes the last axis.
     by_row = layer.flag("preserve_shape") or layer.op == "SoftmaxActivation"
     return build.reshape(Softmax()(x if by_row else flatten(layer, x)), x.shape)

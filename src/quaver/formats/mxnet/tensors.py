@@ -92,8 +92,7 @@ def transpose(layer: Layer, x: Node) -> Node:
 
 @converts("expand_dims")
 def expand_dims(layer: Layer, x: Node) -> Node:
-    axis = build.axis_index(layer.integer("axis"), x.rank + 1)
-    return build.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+    return build.insert_axis(x, layer.integer("axis"))
 
 
 @converts("slice_axis")

@@ -7,7 +7,7 @@ from typing import Any
 
 from quaver.errors import ModelError
 from quaver.formats.onnx import layers, normalization, registry
-from quaver.formats.onnx.registry import CONVERTERS, Call, choice, static_sizes
+from quaver.formats.onnx.registry import Call, choice, standard, static_sizes
 from quaver.formats.onnx.shapes import split_into
 from quaver.ir import Dim, Node
 from quaver.ir.types import i32, i64
@@ -30,11 +30,13 @@ def quick_gelu(call: Call, x: Node, *, alpha: float = 1.702) -> Node:
     return build.mul(x, build.apply("sigmoid", build.mul(x, alpha)))
 
 
-def _activated(x: Node, name: str | None, *operands: float, **attributes: float) -> Any:
+def _activated(
+    call: Call, x: Node, name: str | None, *operands: float, **attributes: float
+) -> Node:
     if name is None:
         return x
     choice(name, "activation", *"Relu Tanh Sigmoid LeakyRelu HardSigmoid Clip Elu Selu".split())
-    return CONVERTERS["", name](Call(name, 13, 1), x, *operands, **attributes)
+    return standard(call, name, x, *operands, **attributes)
 
 
 @converts("FusedConv")
@@ -48,17 +50,17 @@ def fused_conv(
     activation: str | None = None,
     activation_params: Sequence[float] = (),
     **attributes: Any,
-) -> Any:
+) -> Node:
     result = _plus(layers.conv(call, x, filters, bias, **attributes), residual)
     if activation == "Clip":
-        return _activated(result, activation, *activation_params)
-    return _activated(result, activation, **dict(zip(("alpha", "beta"), activation_params)))
+        return _activated(call, result, activation, *activation_params)
+    return _activated(call, result, activation, **dict(zip(("alpha", "beta"), activation_params)))
 
 
 @converts("FusedGemm")
-def fused_gemm(call: Call, *operands: Node, activation: str | None = None, **given: Any) -> Any:
+def fused_gemm(call: Call, *operands: Node, activation: str | None = None, **given: Any) -> Node:
     own = {k.removeprefix("activation_"): given.pop(k) for k in list(given) if "activation" in k}
-    return _activated(layers.gemm(call, *operands, **given), activation, **own)
+    return _activated(call, layers.gemm(call, *operands, **given), activation, **own)
 
 
 @converts("FusedMatMul")

@@ -6,6 +6,7 @@ import math
 from onnx import TensorProto
 
 from quaver.errors import ModelError
+from quaver.formats import composites
 from quaver.formats.onnx.registry import Call, Value, choice, converts, known_value
 from quaver.formats.onnx.tensors import element_dtype, stored_dtype
 from quaver.ir import Node
@@ -137,28 +138,24 @@ def gelu(call: Call, x: Node, *, approximate: str = "none") -> Node:
     return build.apply("gelu" if exact else "gelu_tanh", x)
 
 
-def _below_zero(x: Node, replacement: Node) -> Node:
-    return build.where(build.less(x, 0), replacement, x)
-
-
 @converts("LeakyRelu", "PRelu")
 def leaky_relu(call: Call, x: Node, alpha: Node | float = 0.01) -> Node:
-    return _below_zero(x, build.mul(x, alpha))
+    return composites.leaky_relu(x, alpha)
 
 
 @converts("Elu")
 def elu(call: Call, x: Node, *, alpha: float = 1.0) -> Node:
-    return _below_zero(x, build.mul(build.apply("expm1", x), alpha))
+    return composites.elu(x, alpha)
 
 
 @converts("Selu")
 def selu(call: Call, x: Node, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Node:
-    return build.mul(elu(call, x, alpha=alpha), gamma)
+    return build.mul(composites.elu(x, alpha), gamma)
 
 
 @converts("Celu")
 def celu(call: Call, x: Node, *, alpha: float = 1.0) -> Node:
-    return _below_zero(x, build.mul(build.apply("expm1", build.div(x, alpha)), alpha))
+    return composites.below_zero(x, build.mul(build.apply("expm1", build.div(x, alpha)), alpha))
 
 
 @converts("ThresholdedRelu")
@@ -178,10 +175,9 @@ def hard_swish(call: Call, x: Node) -> Node:
 
 @converts("Softplus")
 def softplus(call: Call, x: Node) -> Node:
-    small = build.apply("exp", build.apply("neg", build.apply("abs", x)))  # never overflows
-    return build.add(relu(call, x), build.apply("log1p", small))
+    return composites.softplus(x)
 
 
 @converts("Softsign")
 def softsign(call: Call, x: Node) -> Node:
-    return build.div(x, build.add(build.apply("abs", x), 1))
+    return composites.softsign(x)

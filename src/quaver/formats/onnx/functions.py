@@ -31,8 +31,8 @@ def standard_body(
     schema: Any, opset: int, node: onnx.NodeProto, attributes: Attributes, inputs: Sequence[Value]
 ) -> onnx.FunctionProto:
     """The function that the standard gives for this use of an operator."""
-    for name in attributes.keys() - schema.attributes.keys():
-        raise ModelError(f"its attribute {name!r} is unknown")
+    if unknown := attributes.keys() - schema.attributes.keys():
+        raise ModelError(f"its attribute {min(unknown)!r} is unknown")
     for name, formal in schema.attributes.items():
         if formal.required and name not in attributes:
             raise ModelError(f"its attribute {name} is missing")

@@ -6,7 +6,8 @@ from quaver.errors import ModelError
 from quaver.formats.onnx.registry import Call, choice, converts, static_sizes
 from quaver.ir import Dim, Node, dims
 from quaver.ir.types import i64
-from quaver.ops import Broadcast, Concat, Gather, Reshape, Scatter, build
+from quaver.ops import Concat, Gather, Reshape, Scatter, build
+from quaver.passes import match
 
 
 @converts("Gather")
@@ -48,13 +49,10 @@ def _coordinate(indices: Node, entry: int) -> Node:
     """One entry of every tuple. Exporters stretch and stack them, which need not be carried out."""
     parts = indices.inputs if isinstance(indices.op, Concat) else ()
     if len(parts) == indices.shape[-1] and all(x.shape[-1] == 1 for x in parts):
-        (x,) = (
-            parts[entry].inputs
-            if isinstance(parts[entry].op, Reshape)
-            else parts[entry : entry + 1]
-        )
+        part = parts[entry]
+        x = part.inputs[0] if isinstance(part.op, Reshape) else part
         if x.shape == indices.shape[:-1]:
-            return x.inputs[0] if isinstance(x.op, Broadcast) else x
+            return match.unstretched(x)
     return build.pick(indices, -1, entry)
 
 

@@ -19,8 +19,14 @@ def matmul(call: Call, a: Node, b: Node) -> Node:
     if not a.rank or not b.rank:
         raise ModelError("a scalar is not a matrix")
     product = MatMul()(build.with_rank(a, 2), build.reshape(b, (*b.shape, 1)) if b.rank == 1 else b)
+    return without_vector_axes(product, a, b)
+
+
+def without_vector_axes(product: Node, a: Node, b: Node) -> Node:
+    """Drops the axis of size 1 that made a matrix of each operand that is a vector."""
     *batch, rows, columns = product.shape
-    return build.reshape(product, batch + [rows] * (a.rank > 1) + [columns] * (b.rank > 1))
+    kept = [size for size, operand in ((rows, a), (columns, b)) if operand.rank > 1]
+    return build.reshape(product, batch + kept)
 
 
 @converts("Gemm")

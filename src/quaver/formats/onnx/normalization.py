@@ -1,6 +1,7 @@
 """Converters for normalisations."""
 
 from quaver.errors import ModelError
+from quaver.formats import composites
 from quaver.formats.onnx.reductions import reduced, rows_from
 from quaver.formats.onnx.registry import Call, converts
 from quaver.ir import Dim, Node, dims
@@ -11,10 +12,6 @@ from quaver.ops import LayerNorm, Pool, Window, build
 def _per_channel(parameter: Node, x: Node) -> Node:
     shape = (*parameter.shape, *[1] * (x.rank - 1 - parameter.rank))
     return build.reshape(build.cast(parameter, x.dtype), shape)
-
-
-def _deviation(variance: Node, epsilon: float) -> Node:
-    return build.apply("sqrt", build.add(variance, epsilon))
 
 
 def _moments(x: Node, axes: range | list[int]) -> tuple[Node, Node]:
@@ -49,8 +46,7 @@ def batch_norm(
     else:
         running = []
     gain, shift, mean, variance = (_per_channel(p, x) for p in (gain, shift, mean, variance))
-    factor = build.div(gain, _deviation(variance, epsilon))
-    return [build.add(build.mul(x, factor), build.sub(shift, build.mul(mean, factor))), *running]
+    return [composites.batch_norm(x, gain, shift, mean, variance, epsilon), *running]
 
 
 @converts("LayerNormalization")
@@ -68,7 +64,7 @@ def layer_norm(
     results = [result if shift is None else build.add(result, shift)]
     if call.output_count > 1:
         mean, variance = _moments(x, range(build.axis_index(axis, x.rank), x.rank))
-        results += [mean, build.div(1, _deviation(variance, epsilon))]
+        results += [mean, build.div(1, composites.deviation(variance, epsilon))]
     return results
 
 
@@ -77,7 +73,9 @@ def rms_norm(
     call: Call, x: Node, gain: Node, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Node:
     squares = build.reduce("mean", build.mul(x, x), range(build.axis_index(axis, x.rank), x.rank))
-    return build.mul(build.cast(build.div(x, _deviation(squares, epsilon)), gain.dtype), gain)
+    return build.mul(
+        build.cast(build.div(x, composites.deviation(squares, epsilon)), gain.dtype), gain
+    )
 
 
 @converts("InstanceNormalization", "GroupNormalization")

@@ -67,13 +67,10 @@ def short_time_fourier(
     (step,) = known_ints(frame_step, "frame step")
     if step < 1:
         raise ModelError("its frame step must be positive")
-    length = (
-        window.shape[0]
-        if window
-        else call.region.size(frame_length)
-        if frame_length
-        else x.shape[1]
-    )
+    if window:
+        length = window.shape[0]
+    else:
+        length = call.region.size(frame_length) if frame_length else x.shape[1]
     starts = build.mul(build.positions((x.shape[1] - length) // step + 1, 0, 2), step)
     frames = Gather(1)(x, build.add(starts, build.positions(length)))
     return _forward(

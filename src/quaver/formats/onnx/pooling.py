@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from quaver.errors import ModelError
+from quaver.formats import composites
 from quaver.formats.onnx.layers import Ints, sliding_window
 from quaver.formats.onnx.registry import Call, converts, known_dims, known_ints, run_time_dims
 from quaver.ir import Checks, Node, Shape, dims
@@ -56,27 +57,14 @@ def pool(
     elif call.operator == "LpPool":
         results = [_root(Pool("sum", window)(_powers(x, p)), p)]
     else:
-        counts = _tap_counts(x, given, window, bool(count_include_pad))
+        counts = composites.tap_counts(x, given, window, bool(count_include_pad))
+        if count_include_pad and max(window.dilation) > 1 and isinstance(counts, Node):
+            raise ModelError(
+                "with dilations, ceil_mode and count_include_pad together, the standard's "
+                "reference and ONNX Runtime divide by different counts; export it without ceil_mode"
+            )
         results = [build.div(Pool("sum", window)(x), counts)]
     return [build.channels_first(result) for result in results]
-
-
-def _tap_counts(x: Node, given: Window, window: Window, with_padding: bool) -> Node | int:
-    unpadded = {*given.before, *given.after} == {0}
-    overhangs = not all(map(dims.at_most, window.after, given.after))
-    if not overhangs and (with_padding or unpadded):
-        return math.prod(window.size)
-    counted = build.broadcast(build.constant(1, x.dtype), (1, *x.shape[1:-1], 1))
-    if with_padding and max(window.dilation) > 1:
-        raise ModelError(
-            "with dilations, ceil_mode and count_include_pad together, the standard's reference "
-            "and ONNX Runtime divide by different counts; export it without ceil_mode"
-        )
-    if with_padding:
-        counted = Pad(((0, 0), *zip(given.before, given.after), (0, 0)), 1)(counted)
-        beyond = tuple(a - b for a, b in zip(window.after, given.after))
-        window = replace(window, before=(0,) * len(beyond), after=beyond)
-    return Pool("sum", window)(counted)
 
 
 def _taps(x: Node, window: Window, fill: float) -> Node:

@@ -14,8 +14,9 @@ from onnx import TensorProto
 from quaver.errors import ModelError
 from quaver.formats.onnx import layers
 from quaver.formats.onnx.registry import Call, converts, static_sizes
+from quaver.formats.onnx.tensors import NIBBLES
 from quaver.ir import DType, Node, dims
-from quaver.ir.types import f32, i8, i32, u8
+from quaver.ir.types import f32, i32, u8
 from quaver.ops import (
     Affine,
     Clip,
@@ -36,10 +37,7 @@ from quaver.passes.integer.zero_points import integer_sums
 Limits = tuple[int, int] | None
 
 # Four-bit values are held one to a byte.
-_NIBBLES: dict[int, tuple[DType, Limits]] = {
-    TensorProto.INT4: (i8, (-8, 7)),
-    TensorProto.UINT4: (u8, (0, 15)),
-}
+_NIBBLE_LIMITS: dict[int, Limits] = {TensorProto.INT4: (-8, 7), TensorProto.UINT4: (0, 15)}
 
 
 def _as(x: Node, dtype: DType) -> Node:
@@ -137,7 +135,8 @@ def quantize_linear(
     saturate: int = 1,
 ) -> Node:
     element = output_dtype or _declared_type(call, zero)
-    dtype, limits = _NIBBLES.get(element) or (onnx.helper.tensor_dtype_to_np_dtype(element), None)
+    dtype = NIBBLES.get(element) or onnx.helper.tensor_dtype_to_np_dtype(element)
+    limits = _NIBBLE_LIMITS.get(element)
     if not is_narrow(dtype):
         raise ModelError(f"it quantizes to {dtype}; only integers of 4 to 16 bits are supported")
     if block_size <= 0:
@@ -200,8 +199,7 @@ def matmul_integer(
     if a_zero.shape[-1] != 1 or b_zero.shape[-2] != 1:
         raise ModelError("its zero points vary along the axis that it sums over")
     sums = integer_sums(MatMul(), left, a_zero, right, b_zero)
-    *batch, rows, columns = sums.shape
-    return build.reshape(sums, batch + [rows] * (a.rank > 1) + [columns] * (b.rank > 1))
+    return layers.without_vector_axes(sums, a, b)
 
 
 @converts("ConvInteger")

@@ -17,20 +17,13 @@ from quaver.formats.onnx.quantized import (
     quantized,
     scaled_bias,
 )
-from quaver.formats.onnx.registry import CONVERTERS, Call, converts, known_value
+from quaver.formats.onnx.recurrent import recurrent
+from quaver.formats.onnx.registry import Call, converts, known_value, standard
 from quaver.ir import Array, Node
 from quaver.ir.types import u8
 from quaver.ops import DequantizeRows, Slice, build
 
 contrib = functools.partial(converts, domain="com.microsoft")
-
-
-def _float(call: Call, operator: str, *operands: Node | None, **attributes: Any) -> Node:
-    """The standard operator's result."""
-    result = CONVERTERS["", operator](replace(call, operator=operator), *operands, **attributes)
-    first = result[0] if isinstance(result, Sequence) else result
-    assert isinstance(first, Node)
-    return first
 
 
 @contrib("QLinearAdd", "QLinearMul")
@@ -50,23 +43,7 @@ def binary(
     return quantized(result, scale, zero, a.dtype)
 
 
-@contrib("QLinearLeakyRelu")
-def leaky_relu(
-    call: Call,
-    x: Node,
-    x_scale: Node,
-    x_zero: Node | None,
-    scale: Node,
-    zero: Node | None = None,
-    *,
-    alpha: float = 0.01,
-) -> Node:
-    real = dequantized(x, x_scale, x_zero)
-    result = build.where(build.apply("less", real, 0), build.mul(real, alpha), real)
-    return quantized(result, scale, zero, x.dtype)
-
-
-@contrib("QLinearSigmoid", "QLinearSoftmax", "QLinearReduceMean")
+@contrib("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearReduceMean")
 @contrib("QLinearAveragePool", "QLinearGlobalAveragePool")
 def unary(
     call: Call,
@@ -84,7 +61,7 @@ def unary(
     if operator == "Softmax":
         attributes.setdefault("axis", -1)
     real = dequantized(build.channels_first(x) if channels_last else x, x_scale, x_zero)
-    result = _float(replace(call, opset=opset), operator, real, **attributes)
+    result = standard(replace(call, opset=opset), operator, real, **attributes)
     result = quantized(result, scale, zero, x.dtype)
     return build.channels_last(result) if channels_last else result
 
@@ -135,8 +112,9 @@ def gemm(
 ) -> Node:
     left, right = dequantized(a, a_scale, a_zero), dequantized(b, b_scale, b_zero, 1 - transB)
     bias = bias and scaled_bias(bias, a_scale, b_scale)
-    attributes = {"alpha": alpha, "beta": alpha, "transA": transA, "transB": transB}
-    result = _float(call, "Gemm", left, right, bias, **attributes)
+    result = layers.gemm(
+        call, left, right, bias, alpha=alpha, beta=alpha, transA=transA, transB=transB
+    )
     return result if scale is None else quantized(result, scale, zero, a.dtype)
 
 
@@ -210,7 +188,7 @@ def dynamic_lstm(call: Call, x: Node, *operands: Any, **attributes: Any) -> Any:
 
     weights = real(operands[0], *operands[7:9]), real(operands[1], *operands[9:11])
     lstm = replace(call, operator="LSTM")
-    return CONVERTERS["", "LSTM"](lstm, x, *weights, *operands[2:7], **attributes)
+    return recurrent(lstm, x, *weights, *operands[2:7], **attributes)
 
 
 def _unpacked(packed: Array, rows: int, bits: int) -> Array:

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from quaver.errors import ModelError
 from quaver.formats.onnx.control import scan_over
 from quaver.formats.onnx.indexing import reversed_within
 from quaver.formats.onnx.region import Region
-from quaver.formats.onnx.registry import CONVERTERS, Call, choice, converts
+from quaver.formats.onnx.registry import Call, choice, converts, standard
 from quaver.formats.onnx.shapes import split_into
 from quaver.ir import Node
 from quaver.ir.types import i64
@@ -31,9 +32,7 @@ def _activate(name: str, parameters: dict[str, float], x: Node) -> Node:
     if name == "ScaledTanh":
         inner = build.apply("tanh", build.mul(x, parameters.get("beta", 1)))
         return build.mul(inner, parameters.get("alpha", 1))
-    result = CONVERTERS["", name](Call(name, 14, 1), x, **parameters)
-    assert isinstance(result, Node)
-    return result
+    return standard(Call(name, 14, 1), name, x, **parameters)
 
 
 def _activations(names: Sequence[str], alphas: list[float], betas: list[float]) -> list[Activation]:
@@ -106,15 +105,19 @@ class Cell:
         return [build.mul(gate(1, c), self.functions[2](c)), c]
 
 
+_STEPS: dict[str, Callable[..., list[Node]]] = {"RNN": Cell.rnn, "GRU": Cell.gru, "LSTM": Cell.lstm}
+
+
 def _run(
     call: Call, cell: Cell, given: Node, state: list[Node], lengths: Node | None
 ) -> list[Node]:
     """The last state, then the output of every step."""
 
     def step(region: Region, old: list[Node], items: list[Node]) -> list[Node]:
-        held = {k: region.capture(v) for k, v in vars(cell).items() if isinstance(v, Node)}
-        inner = Cell(**{**vars(cell), **held})
-        new: list[Node] = getattr(inner, call.operator.lower())(items[0], *old)
+        held: dict[str, Any] = {
+            k: region.capture(v) for k, v in vars(cell).items() if isinstance(v, Node)
+        }
+        new = _STEPS[call.operator](replace(cell, **held), items[0], *old)
         if lengths is None:
             return [*new, new[0]]
         return [

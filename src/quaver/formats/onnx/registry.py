@@ -6,7 +6,7 @@ converter is imported through its function body, if the standard or the model gi
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
 from quaver.errors import ModelError
@@ -71,6 +71,14 @@ def converts(*operators: str, domain: str = "") -> Callable[[F], F]:
         return function
 
     return register
+
+
+def standard(call: Call, operator: str, *operands: Node | float | None, **attributes: Any) -> Node:
+    """The first result of a standard operator, for a converter that is handed its name."""
+    result = CONVERTERS["", operator](replace(call, operator=operator), *operands, **attributes)
+    first = result[0] if isinstance(result, Sequence) else result
+    assert isinstance(first, Node)
+    return first
 
 
 def known_value(node: Node, what: str) -> Array:

@@ -153,7 +153,7 @@ class Scope:
             results = self._apply(key[:2], call, inputs, attributes)
         elif key in self.shared.functions:
             results = self._inline(self.shared.functions[key], inputs, attributes, self.is_standard)
-        elif schema and (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
+        elif survey.has_body(schema):
             body = functions.standard_body(schema, opset, node, attributes, inputs)
             results = self._inline(body, inputs, attributes, True, node.output)
         else:

@@ -43,8 +43,9 @@ def unique(call: Call, x: Node, *, axis: int | None = None, sorted: int = 1) -> 
 
 
 def _scalar(given: Node | None, default: float, dtype: DType) -> Node:
-    absent = given is None or given.type.size == 0
-    return build.constant(default, dtype) if given is None or absent else build.reshape(given, ())
+    if given is None or given.type.size == 0:
+        return build.constant(default, dtype)
+    return build.reshape(given, ())
 
 
 @converts("NonMaxSuppression")

@@ -4,7 +4,7 @@ import functools
 import graphlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import defs
@@ -41,6 +41,11 @@ def schema_of(domain: str, operator: str, opset: int) -> defs.OpSchema | None:
         return defs.get_schema(operator, opset, domain)
     except (defs.SchemaError, TypeError):  # the latter for names that are not text
         return None
+
+
+def has_body(schema: Any) -> bool:
+    """Whether the standard defines the operator as a function of others."""
+    return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 
 def subgraphs_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -103,8 +108,7 @@ def _fault(domain: str, operator: str, opset: int) -> str | None:
         oldest = schema_of(domain, operator, OLDEST_OPSET)
         if not schema or not oldest or schema.since_version != oldest.since_version:
             return f"{name} before opset {OLDEST_OPSET}"
-    has_body = schema and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
-    return None if has_body or (domain, operator) in CONVERTERS else name
+    return None if has_body(schema) or (domain, operator) in CONVERTERS else name
 
 
 def in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:

@@ -13,7 +13,8 @@ from quaver.ir import Array, DType, TensorType
 from quaver.ir.types import DTYPES, f32, i8, u8
 
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)  # these compute in float32
-NIBBLES = {TensorProto.INT4: i8, TensorProto.UINT4: u8}  # these may be stored, for dequantizing
+# These may be stored, for dequantizing.
+NIBBLES: dict[int, DType] = {TensorProto.INT4: i8, TensorProto.UINT4: u8}
 
 
 def type_name(element: int) -> str:
@@ -47,7 +48,7 @@ class Tensors:
             return self._dense(tensor)
         element = tensor.data_type
         try:
-            dtype = NIBBLES.get(element) or element_dtype(element)  # type: ignore[call-overload]
+            dtype = NIBBLES.get(element) or element_dtype(element)
             TensorType(dtype, tuple(tensor.dims))
             if tensor.data_location == TensorProto.EXTERNAL:
                 array = self._external(tensor)

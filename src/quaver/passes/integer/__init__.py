@@ -13,7 +13,7 @@ from quaver.ir import Graph, verify
 from quaver.ir.rewrite import Rule, rewrite
 from quaver.passes.exactness import shielded
 from quaver.passes.folding import fold_constants
-from quaver.passes.integer.hoisting import HOISTING
+from quaver.passes.integer.hoisting import hoist_quantize
 from quaver.passes.integer.precision import (
     float_reasons,
     integer_mac_share,
@@ -66,7 +66,7 @@ def _in_rounds(graph: Graph, use_qat: bool) -> Graph:
         graph = sink_top_k_values(rewrite(graph, _EXPOSE))
         graph = realize_products(graph, use_qat)
         graph = make_tables(graph)
-        graph = rewrite(graph, [*_EXPOSE, *HOISTING, *FOLD_SCALES])
+        graph = rewrite(graph, [*_EXPOSE, hoist_quantize, *FOLD_SCALES])
         graph = rewrite(graph, [contract])
         if graph.outputs == before.outputs:
             break

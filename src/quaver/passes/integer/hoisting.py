@@ -4,13 +4,13 @@ Pointwise work then stays next to the product that it fuses with, and what moves
 size. The pointwise operators between the movement and the quantize go along.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from quaver.ir import Array, Node, dims
-from quaver.ir.rewrite import Rule, Uses
+from quaver.ir.rewrite import Uses
 from quaver.ops import (
     Clip,
     Concat,
@@ -22,7 +22,6 @@ from quaver.ops import (
     Pointwise,
     Pool,
     Quantize,
-    Rearrangement,
     Reduce,
     Reshape,
     Slice,
@@ -80,7 +79,7 @@ def _never(array: Array) -> None:
     return None
 
 
-def _even_along(moved: list[int], rank: int) -> Carry:
+def _even_along(moved: Sequence[int], rank: int) -> Carry:
     def carry(array: Array) -> Array | None:
         shape = axes.with_rank(array, rank).shape
         return array if all(shape[axis] == 1 for axis in moved) else None
@@ -97,17 +96,12 @@ def _is_rising(step: Node) -> bool:
 
 
 def _has_kernel_to_join(x: Node) -> bool:
-    while isinstance(x.op, Rearrangement):
-        (x,) = x.inputs
     joins = Pointwise | MatMul | Conv | Concat | Pad | Pool
-    return isinstance(x.op, joins)
+    return isinstance(match.under_views(x).op, joins)
 
 
-def over_views(node: Node, uses: Uses) -> Node | None:
-    if not isinstance(node.op, Quantize):
-        return None
-    view, steps = _chain(node, uses)
-    if not isinstance(view.op, Transpose | Reshape | Slice) or uses[view] > 1:
+def _over_views(view: Node, steps: list[Node], uses: Uses) -> Node | None:
+    if not isinstance(view.op, Transpose | Reshape | Slice):
         return None
     (x,) = view.inputs
     if not _has_kernel_to_join(x):
@@ -126,27 +120,20 @@ def over_views(node: Node, uses: Uses) -> Node | None:
     return replayed and view.with_inputs(replayed)
 
 
-def over_extremes(node: Node, uses: Uses) -> Node | None:
+def _over_extremes(pool: Node, steps: list[Node], uses: Uses) -> Node | None:
     """A function that never falls keeps the largest element the largest."""
-    if not isinstance(node.op, Quantize):
-        return None
-    pool, steps = _chain(node, uses)
     if not isinstance(pool.op, Pool | Reduce) or pool.op.kind not in ("max", "min"):
         return None
     (x,) = pool.inputs
-    if uses[pool] > 1 or not all(map(_is_rising, steps)) or not _has_kernel_to_join(x):
+    if not all(map(_is_rising, steps)) or not _has_kernel_to_join(x):
         return None
-    reduced = pool.op.axes if isinstance(pool.op, Reduce) else range(1, pool.rank - 1)
-    replayed = _replayed(steps, x, _even_along(list(reduced), pool.rank))
+    replayed = _replayed(steps, x, _even_along(match.reduced_axes(pool), pool.rank))
     return replayed and pool.with_inputs(replayed)
 
 
-def over_gather(node: Node, uses: Uses) -> Node | None:
+def _over_gather(gather: Node, steps: list[Node], uses: Uses) -> Node | None:
     """For fixed indices, such as those of a nearest-neighbour resize."""
-    if not isinstance(node.op, Quantize):
-        return None
-    gather, steps = _chain(node, uses)
-    if not isinstance(gather.op, Gather) or uses[gather] > 1 or gather.dtype.kind != "f":
+    if not isinstance(gather.op, Gather) or gather.dtype.kind != "f":
         return None
     x, indices = gather.inputs
     if x.value is not None or dims.estimate(x.type.size) > dims.estimate(gather.type.size):
@@ -156,27 +143,21 @@ def over_gather(node: Node, uses: Uses) -> Node | None:
     return replayed and gather.with_inputs(replayed, indices)
 
 
-def over_pad(node: Node, uses: Uses) -> Node | None:
-    if not isinstance(node.op, Quantize):
-        return None
-    pad, steps = _chain(node, uses)
-    if not isinstance(pad.op, Pad) or uses[pad] > 1 or pad.dtype.kind != "f":
+def _over_pad(pad: Node, steps: list[Node], uses: Uses) -> Node | None:
+    if not isinstance(pad.op, Pad) or pad.dtype.kind != "f":
         return None
     widened = [axis for axis, pair in enumerate(pad.op.widths) if pair != (0, 0)]
     if not (replayed := _replayed(steps, pad.inputs[0], _even_along(widened, pad.rank))):
         return None
     fill = np.full((1,) * pad.rank, pad.op.fill, pad.dtype)
-    fills = applied(node, pad, fill)
+    fills = applied(steps[-1], pad, fill)
     if (fills != fills.flat[0]).any():
         return None
     return replace(pad.op, fill=int(fills.flat[0]))(replayed, sources=pad.sources)
 
 
-def over_concat(node: Node, uses: Uses) -> Node | None:
-    if not isinstance(node.op, Quantize):
-        return None
-    concat, steps = _chain(node, uses)
-    if not isinstance(concat.op, Concat) or uses[concat] > 1 or concat.dtype.kind != "f":
+def _over_concat(concat: Node, steps: list[Node], uses: Uses) -> Node | None:
+    if not isinstance(concat.op, Concat) or concat.dtype.kind != "f":
         return None
     axis, start, parts = concat.op.axis, 0, []
     for x in concat.inputs:
@@ -199,4 +180,13 @@ def _share(part: Slice, rank: int) -> Carry:
     return carry
 
 
-HOISTING: list[Rule] = [over_views, over_extremes, over_gather, over_pad, over_concat]
+def hoist_quantize(node: Node, uses: Uses) -> Node | None:
+    if not isinstance(node.op, Quantize):
+        return None
+    movement, steps = _chain(node, uses)
+    if not steps or uses[movement] > 1:
+        return None
+    for over in (_over_views, _over_extremes, _over_gather, _over_pad, _over_concat):
+        if hoisted := over(movement, steps, uses):
+            return hoisted
+    return None

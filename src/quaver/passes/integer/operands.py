@@ -89,9 +89,8 @@ def _picks_from_windows(op: Op) -> bool:
         return False
     window = op.window
     pads = zip(window.before + window.after, window.size * 2)
-    return {*window.dilation, *window.spread} == {1} and all(
-        dims.at_most(n + 1, k) for n, k in pads
-    )
+    is_dense = set(window.dilation) == {1} and not window.is_spread
+    return is_dense and all(dims.at_most(width + 1, size) for width, size in pads)
 
 
 def quantized(node: Node) -> Quantized | None:

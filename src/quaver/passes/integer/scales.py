@@ -113,8 +113,11 @@ def fold_small_dequantize(node: Node, uses: Uses) -> Node | None:
         return build.constant(evaluate([x], {}, {})[0]) if small else x
 
     a, b = map(folded, node.inputs)
-    swap = a.value is not None and b.value is None and not match.call(node, "sub")
-    return node.with_inputs(*((b, a) if swap and (a, b) != node.inputs else (a, b)))
+    if (a, b) == node.inputs:
+        return None
+    if a.value is not None and b.value is None and not match.call(node, "sub"):
+        a, b = b, a  # the other rules look for a constant on the right
+    return node.with_inputs(a, b)
 
 
 def fold_quantize_scale(node: Node, uses: Uses) -> Node | None:

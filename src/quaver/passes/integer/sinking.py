@@ -27,6 +27,7 @@ from quaver.ops import (
 )
 from quaver.ops.products import is_narrow
 from quaver.ops.quantized import SumGuard, type_bounds
+from quaver.passes import match
 from quaver.passes.integer import axes
 from quaver.passes.integer.operands import quantized
 from quaver.passes.integer.products import INT32_MAX
@@ -158,17 +159,13 @@ def through_concat(node: Node, uses: Uses) -> Node | None:
     return Dequantize(Affine.of(scale, zero, axis))(joined)
 
 
-def _reduced_axes(node: Node) -> tuple[int, ...]:
-    return node.op.axes if isinstance(node.op, Reduce) else tuple(range(1, node.rank - 1))
-
-
 def through_extremes(node: Node, uses: Uses) -> Node | None:
     if not isinstance(node.op, Pool | Reduce) or node.op.kind not in ("max", "min"):
         return None
     if not (found := _first_operand(node)):
         return None
     x, affine = found
-    if affine.axis in _reduced_axes(node) or (affine.scale <= 0).any():
+    if affine.axis in match.reduced_axes(node) or (affine.scale <= 0).any():
         return None
     return Dequantize(affine)(node.op(x))
 
@@ -203,12 +200,14 @@ def through_sums(node: Node, uses: Uses) -> Node | None:
     if not isinstance(node.op, Pool | Reduce) or node.op.kind not in ("sum", "mean"):
         return None
     found, operand = _first_operand(node), quantized(node.inputs[0])
-    if not found or not operand or found[1].axis in _reduced_axes(node):
+    if not found or not operand or found[1].axis in match.reduced_axes(node):
         return None
     (x, affine), (low, high) = found, operand.extent()
     sizes = node.op.window.size if isinstance(node.op, Pool) else [x.shape[a] for a in node.op.axes]
     terms, most = dims.product(sizes), INT32_MAX // max(-low, high, 1)
-    if terms > most if isinstance(terms, int) else x.dtype.itemsize > 1:
+    # A guard on a symbolic count of 16-bit terms would refuse likely sizes.
+    fits = terms <= most if isinstance(terms, int) else x.dtype.itemsize == 1
+    if not fits:
         return None
     sums = replace(node.op, kind="sum")(centred(x, operand.zero))
     sums = sums if isinstance(terms, int) else SumGuard(terms, most)(sums)

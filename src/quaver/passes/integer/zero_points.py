@@ -36,12 +36,11 @@ def integer_sums(
 
 def _convolution(op: Conv, x: Node, x_zero: Node, filters: Node, filter_zero: Node) -> Node:
     window, outputs = op.window, filters.shape[0]
-    dense = set(window.spread) == {1}
-    padded = not dense or {*window.before, *window.after} != {0}
+    padded = window.is_spread or window.is_padded
     # Where a correction would cost as much as the convolution, centre the operand in 16 bits.
     if match.scalar(x_zero) is None and (padded or x_zero.shape[-1] != 1):
         x, x_zero = centred(x, x_zero, wide=False), _none(x)
-    if match.scalar(filter_zero) is None and (op.groups > 1 or not dense):
+    if match.scalar(filter_zero) is None and (op.groups > 1 or window.is_spread):
         filters, filter_zero = centred(filters, filter_zero, wide=False), _none(filters)
     sums = _with_scalar_zeros(op, x, x_zero, filters, filter_zero)
     if match.scalar(filter_zero) is None:

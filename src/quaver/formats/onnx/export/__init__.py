@@ -15,12 +15,8 @@ from quaver.errors import ModelError, QuaverError
 from quaver.files import replacing
 from quaver.formats.onnx.export import host, operators, quantized
 from quaver.formats.onnx.export.channels_first import to_channels_first
-from quaver.formats.onnx.export.lifting import (
-    close_products,
-    lift,
-    products_as_matmul,
-    tidy_for_fusion,
-)
+from quaver.formats.onnx.export.fusible import close_products, products_as_matmul, tidy_for_fusion
+from quaver.formats.onnx.export.lifting import lift
 from quaver.formats.onnx.export.rows import shorten_row_epilogues
 from quaver.formats.onnx.export.signs import to_unsigned
 from quaver.formats.onnx.export.symmetric import to_symmetric

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from quaver.errors import ModelError
-from quaver.formats.onnx.export.channels_first import Standard
+from quaver.formats.onnx.export.windows import Standard
 from quaver.formats.onnx.export.writer import Writer, emits
 from quaver.ir import Dim, Node, dims
 from quaver.ir.types import boolean, i32, i64

@@ -7,7 +7,7 @@ from quaver.ir import DType, Node
 from quaver.ir.types import f32, f64, i32, u8
 from quaver.ops import Affine, Dequantize, DequantizeRows, MatMul, Quantize, QuantizeRows
 from quaver.ops.products import is_narrow
-from quaver.ops.quantized import QuantizeBy, SumGuard, type_bounds
+from quaver.ops.quantized import QuantizeBy, type_bounds
 
 _SIXTEEN_BIT_OPSET = 21
 
@@ -89,11 +89,6 @@ def quantize_rows(w: Writer, node: Node, op: QuantizeRows, x: str) -> list[str]:
     # QuantizeLinear could take the rows' scales itself, but OpenVINO then gives wrong results.
     steps = w.op("Add", w.op("Mul", x, inverse), zero)
     return [_linear(w, "QuantizeLinear", steps, Affine.of(1), u8), scale, w.cast(zero, i32)]
-
-
-@emits(SumGuard)
-def guard(w: Writer, node: Node, op: SumGuard, x: str) -> str:
-    return x
 
 
 @emits(MatMul)

@@ -97,10 +97,9 @@ def _product(node: Node, op: MatMul | Conv, twins: dict[Node, Node]) -> Node | N
             left, Dequantize(_raised(right.op.affine))(_unsigned(*right.inputs))
         )
     if left.dtype == i8:
-        op, left = replace(op, left_zero=op.left_zero + 128), twins.get(left) or _unsigned(left)
+        op = replace(op, left_zero=op.left_zero + 128)
+        left = twins.get(left) or _unsigned(left)
     if left.dtype == u8 and (right in twins or _saturates(op, right)):
-        op, right = (
-            replace(op, right_zero=op.right_zero + 128),
-            twins.get(right) or _unsigned(right),
-        )
+        op = replace(op, right_zero=op.right_zero + 128)
+        right = twins.get(right) or _unsigned(right)
     return None if op is node.op else op(left, right, sources=node.sources)
