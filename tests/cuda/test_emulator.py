@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from engine.test_products import extreme
+from kernel_cases import extreme
 from ptx_emulator import arithmetic, machine
 from ptx_emulator.driver import Driver
 from ptx_emulator.parser import Fault, parse

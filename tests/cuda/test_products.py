@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from engine.test_products import declared, extreme, some_window
+from kernel_cases import declared, extreme, padded_convolution, some_window
 from onnx import helper
 from rig import GENERATIONS, ON_GPU, assert_as_cpu, assert_as_reference, engine_for, run, some_gpu
 from support import onnx_model, oracle
@@ -105,6 +105,7 @@ def test_the_tile_follows_the_sizes_of_the_call():
 
 def test_a_zero_point_beyond_the_type_and_a_misaligned_slice():
     assert_as_reference(*dense(5, 32, 8, zeros=(300, -200)))
+    assert_as_reference(*padded_convolution(np.ones((4, 3, 3, 3), "i1"), 300))
     x = build.placeholder("x", [9, 80], np.dtype("i1"))
     product = MatMul()(Slice(1, 2, 64)(x), build.transpose(Slice(1, 12, 64)(x), [1, 0]))
     feed = {"x": extreme(np.random.default_rng(0), (9, 80), "i1")}

@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from engine.test_kernels import normal
+from kernel_cases import normal
 from ptx_emulator.driver import CUresult, Driver
 from rig import emulated
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from guarded import assert_close, assert_exact
+from kernel_cases import declared, extreme, padded_convolution, some_window
 from onnx import helper
 from support import onnx_model, oracle
 
@@ -14,14 +15,6 @@ from quaver.ops.accumulation import group_loads, grouped, largest_safe_group
 
 TARGETS = ["cpu", "cpu:portable"]
 OPERANDS = [("u1", "i1"), ("u1", "i1"), ("i1", "i1"), ("u1", "u1"), ("i2", "i1"), ("u2", "i2")]
-
-
-def extreme(rng, shape, dtype):
-    """Half of the values are the type's limits."""
-    limits = np.iinfo(dtype)
-    values = rng.integers(limits.min, limits.max, shape, endpoint=True)
-    edges = rng.choice([limits.min, limits.max], shape)
-    return np.where(rng.random(shape) < 0.5, edges, values).astype(dtype)
 
 
 def at_the_bound(rng, outputs, depth, group):
@@ -41,15 +34,6 @@ def some_weights(rng, outputs, depth, dtype):
     return extreme(rng, (outputs, depth), dtype), int(extreme(rng, (), dtype)) * int(
         rng.integers(2)
     )
-
-
-def declared(rng, name, array, fixed=()):
-    """An input whose sizes are symbolic at random."""
-    shape = [
-        size if axis - array.ndim in fixed or size == 1 or rng.random() < 0.5 else f"{name}{axis}"
-        for axis, size in enumerate(array.shape)
-    ]
-    return build.placeholder(name, shape, array.dtype)
 
 
 @pytest.mark.parametrize("seed", range(36))
@@ -89,16 +73,6 @@ def test_batched_matmul_of_two_inputs(seed):
     product = op(nodes[0], build.move_axis(nodes[1], -1, -2) if seed % 3 else nodes[1])
     check = assert_close if left == "f4" else assert_exact
     check(Graph.of(nodes, {"y": product}), {"a": a, "b": b}, TARGETS[seed % 5 == 4])
-
-
-def some_window(rng, rank, transposed=False):
-    size, stride, dilation = (
-        rng.choice(x, rank).tolist() for x in ([1, 2, 3, 3, 5], [1, 1, 2, 3], [1, 1, 2])
-    )
-    before, after = (rng.choice([0, 1, 1, 3, -1], rank).tolist() for _ in range(2))
-    spread = rng.choice([1, 2], rank).tolist() if transposed else None
-    window = Window.of(size, stride, dilation, before, after, spread)
-    return window, [reach + int(rng.integers(2, 24 // rank)) for reach in window.reach]
 
 
 @pytest.mark.parametrize("seed", range(48))
@@ -142,6 +116,18 @@ def test_three_by_three_convolution_at_the_bound(seed):
     node = declared(rng, "x", x, fixed=[-1])
     result = Conv(window, 1, int(rng.choice([0, 77, 255])))(node, build.constant(filters))
     assert_exact(Graph.of([node], {"y": result}), {"x": x})
+
+
+@pytest.mark.parametrize("zero", [-5, 300])
+@pytest.mark.parametrize("channels", [3, 16])  # 16 would suit Winograd
+def test_padding_with_a_zero_point_beyond_the_type(zero, channels):
+    filters = at_the_bound(np.random.default_rng(0), 16, 9 * channels, 8)
+    assert_exact(*padded_convolution(filters.reshape(16, 3, 3, channels), zero))
+
+
+def test_padding_an_input_whose_channels_are_named():
+    filters = at_the_bound(np.random.default_rng(0), 16, 9 * 144, 8).reshape(16, 3, 3, 144)
+    assert_exact(*padded_convolution(filters, 77, "channels"))
 
 
 @pytest.mark.parametrize("seed", range(10))

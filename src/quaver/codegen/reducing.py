@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from quaver.codegen.builder import Builder
 from quaver.codegen.values import Value
+from quaver.ir import Dim, dims
 
 LANES = 16
 Combine: TypeAlias = Callable[[Value, Value], Value]
@@ -23,3 +24,9 @@ def combiner(k: Builder, kind: str) -> Combine:
         "prod": operator.mul,
     }
     return table.get(kind, operator.add)
+
+
+def softmax_factor(k: Builder, total: Value, count: Dim) -> Value:
+    """What normalises a weighted sum of `count` terms. A sum of none stays 0."""
+    factor = 1.0 / total
+    return factor if dims.at_most(1, count) else k.select(k.index(k.dim(count)) > 0, factor, 0.0)

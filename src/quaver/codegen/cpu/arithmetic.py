@@ -11,6 +11,7 @@ from quaver.codegen.cpu.targets import Target
 from quaver.codegen.product import Product
 from quaver.ir import Array, DType, dims
 from quaver.ir.types import f32, i16, i32, u8
+from quaver.ops import Conv
 from quaver.ops.accumulation import largest_safe_group, within_bound
 from quaver.ops.products import is_narrow
 
@@ -35,6 +36,17 @@ def _fits(span: tuple[int, int], dtype: DType) -> bool:
     return bool(np.iinfo(dtype).min <= span[0] and span[1] <= np.iinfo(dtype).max)
 
 
+def holds_padding(product: Product) -> bool:
+    """False for a Conv whose input's type cannot hold the zero point that it is padded with."""
+    zero = product.op.left_zero
+    return not isinstance(product.op, Conv) or _fits((zero, zero), product.node.inputs[0].dtype)
+
+
+def _can_shift(product: Product) -> bool:
+    """Whether the left operand may be shifted by something other than its zero point."""
+    return product.weights is not None and holds_padding(product)
+
+
 def choose_arithmetic(product: Product, target: Target) -> Arithmetic:
     """The fastest way that is exact for every possible input."""
     whole = _unsplit(product, target)
@@ -57,6 +69,8 @@ def _split(product: Product, target: Target, rival: dots.Dot) -> Arithmetic | No
         return None
     batches, depth, columns = weights.shape
     if left.dtype.itemsize != 1 or weights.itemsize != 1 or abs(product.op.right_zero) > 255:
+        return None
+    if not _can_shift(product):
         return None
     # A plain matrix has one row for each sample, and a batch is most often 1.
     few_rows = product.node.rank == 2 or dims.estimate(product.rows) < 16
@@ -89,7 +103,7 @@ def _unsplit(product: Product, target: Target) -> Arithmetic:
     proved = None
     for dot in target.integer_dots:
         shift = op.left_zero
-        if not _fits(_span(left.dtype, shift), dot.left) and weights is not None:
+        if not _fits(_span(left.dtype, shift), dot.left) and _can_shift(product):
             shift = int(np.iinfo(left.dtype).min) - int(np.iinfo(dot.left).min)
         if not (_fits(_span(left.dtype, shift), dot.left) and _fits(span, dot.right)):
             continue

@@ -11,6 +11,7 @@ from quaver.codegen.access import Reader, extents
 from quaver.codegen.cpu.kernel import Kernel
 from quaver.codegen.cpu.tiles import Matrix, Tiling, transposed
 from quaver.codegen.cpu.tokens import Live, unmasked
+from quaver.codegen.reducing import softmax_factor
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import Dim, Node, Shape, dims
 from quaver.ir.types import f32
@@ -102,7 +103,7 @@ class _Attention:
             start = tiling.zeros(k, height)
             tile = tiling.multiply(k, start, self.keys.starting(row), queries, k.dim(self.width))
             tiling.store(scores.starting(row), tile)
-        factor = 1.0 / self._exponentiate(scores, keys, head, rows)
+        factor = softmax_factor(k, self._exponentiate(scores, keys, head, rows), self.key_count)
 
         results = Matrix(k.scratch(f32, self.value_width * block), block)
         turned_values = Matrix(self.values.base, 1, self.values.row_stride)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quaver.codegen.cpu.arithmetic import centred
+from quaver.codegen.cpu.arithmetic import centred, holds_padding
 from quaver.codegen.cpu.kernel import THREADS, Kernel
 from quaver.codegen.cpu.tiles import CACHE_LINE, Matrix, Tiling
 from quaver.codegen.product import Product
@@ -45,6 +45,8 @@ def is_exact(product: Product) -> bool:
     if window.size != (3, 3) or {*window.stride, *window.dilation, *window.spread} != {1}:
         return False
     if x.dtype.itemsize != 1 or filters.dtype.itemsize != 1 or filters.shape[-1] % 16 != 0:
+        return False
+    if not holds_padding(product):
         return False
     limits = np.iinfo(x.dtype)
     weights = np.abs(centred(product, i32))

@@ -12,7 +12,7 @@ from quaver.codegen.cuda.dots import ThreadSums
 from quaver.codegen.cuda.instructions import fold_threads
 from quaver.codegen.cuda.kernel import Kernel, lanes_for, lanes_of
 from quaver.codegen.cuda.staging import Panel
-from quaver.codegen.reducing import combiner
+from quaver.codegen.reducing import combiner, softmax_factor
 from quaver.codegen.values import Index, Pointer, Value
 from quaver.ir import Node, Shape, dims
 from quaver.ir.types import f32, u8
@@ -116,7 +116,7 @@ class _Block:
     def write(self) -> None:
         k, lanes, writer = self.k, lanes_for(self.width), self.k.operands.writer(self.cuts)
         for row, total, sums in zip(self.rows, self.totals, self.results):
-            factor = 1.0 / total.get()
+            factor = softmax_factor(k, total.get(), self.keys)
             result = sums.get() * factor
             if self.op.nan_to_zero:
                 result = k.select(factor == factor, result, 0.0)
