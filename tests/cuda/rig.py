@@ -10,7 +10,7 @@ from ptx_emulator.driver import Driver
 
 import quaver
 from quaver.codegen.cuda.architecture import Architecture
-from quaver.runtime.cuda import Cuda, CudaEngine, driver
+from quaver.runtime.cuda import Cuda, driver
 
 ON_GPU = os.environ.get("QUAVER_TEST_GPU") == "1"
 GENERATIONS = [80, 75, 61, 90]
@@ -41,7 +41,7 @@ def engine_for(graph, capability=80, tile=None):
         pytest.skip(f"the GPU is older than sm_{capability}")
     device.architecture = Architecture.of(capability)
     device._tiles = tile or device._tiles
-    return CudaEngine(quaver.to_integer(graph), device)
+    return quaver.Engine(quaver.to_integer(graph), device)
 
 
 def run(graph, feed, capability=80, tile=None, **options):

@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 import pytest
-from engine.test_kernels import normal
+from kernel_cases import normal
 from ptx_emulator.driver import Driver
 from rig import ON_GPU, emulated, engine_for
 
@@ -12,6 +12,7 @@ import quaver
 from quaver.errors import InputError
 from quaver.ir import Graph
 from quaver.ops import build
+from quaver.runtime.cuda.driver import Gpu
 
 _contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -90,6 +91,36 @@ def test_tensors_that_do_not_fit(array, device, complaint):
             engine.run({"x": bad, "y": Y})
         with pytest.raises(InputError, match=f"buffer for 'sum'.* {complaint}"):
             engine.run({"x": X, "y": Y}, {"sum": bad})
+
+
+@pytest.mark.parametrize("through_host", [False, True])
+def test_a_refused_buffer_leaves_the_others_unwritten(through_host):
+    with emulated(Driver()) as gpu:
+        out = {"sum": Resident(gpu, np.zeros_like(X)), "product": Resident(gpu, normal(2, 8))}
+        with pytest.raises(InputError, match=r"'product' has shape \[2, 8\]"):
+            engine_for(model(through_host)).run({"x": X, "y": Y}, out)
+        assert not out["sum"].values.any()
+
+
+def test_a_feed_or_out_that_is_no_dict():
+    with emulated(Driver()) as gpu:
+        engine = engine_for(model())
+        with pytest.raises(InputError, match="`out` is a dict"):
+            engine.run({"x": X, "y": Y}, np.zeros_like(X))
+        with pytest.raises(InputError, match="a feed is a dict"):
+            engine.run([X, Y], {"sum": Resident(gpu, X)})
+
+
+def test_an_interrupted_call_leaves_nothing_queued(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with emulated(Driver()) as gpu:
+        engine, x = engine_for(model()), Resident(gpu, X)
+        monkeypatch.setattr(Gpu, "download", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            engine.run({"x": x, "y": Y})
+        assert gpu.objects[x.streams[0]] == []  # so the caller may free `x`
 
 
 def test_a_buffer_may_not_be_an_input():

@@ -3,34 +3,49 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import quaver
 from quaver.ir import Graph
 from quaver.ir.types import i8, u8
-from quaver.ops import MatMul, build
+from quaver.ops import Conv, MatMul, Window, build
 from quaver.tune import extract_tasks, playoff, trials, tune
 
 
-def test_a_tile_is_measured_recorded_and_applied(tmp_path, monkeypatch):
+@pytest.fixture
+def gpu(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "cuda")
     from ptx_emulator.driver import Driver
     from rig import emulated
 
+    with emulated(Driver(80)) as emulator:
+        yield emulator
+
+
+def test_a_kernel_without_tiles_offers_none(gpu):
+    """A depthwise Conv in three dimensions is a matrix product only on the CPU."""
+    x = build.placeholder("x", [1, 4, 4, 4, 8])
+    y = Conv(Window.of([3, 3, 3]), 8)(x, build.constant(np.ones((8, 3, 3, 3, 1), "f4")))
+    graph = Graph.of([x], {"y": y})
+    assert extract_tasks(graph, "cpu")[0].schedules
+    assert not extract_tasks(graph, "cuda")[0].schedules
+
+
+def test_a_tile_is_measured_recorded_and_applied(gpu, tmp_path, monkeypatch):
     for module in (trials, playoff):  # the emulator is slow
         monkeypatch.setattr(module, "_SECONDS", 0)
     random, path = np.random.default_rng(0), tmp_path / "records.jsonl"
     x = build.placeholder("x", [5, 64], u8)
     graph = Graph.of([x], {"y": MatMul()(x, build.constant(random.integers(-9, 9, (64, 8)), i8))})
     feed = {"x": random.integers(256, size=(5, 64), dtype=u8)}
-    with emulated(Driver(80)) as gpu:
-        launched = []
-        gpu.milliseconds = lambda kernel: launched.append(kernel.name) or 1.0
-        quaver.compile(graph, "cuda", records=False).profile(feed)
-        (default,) = launched
-        gpu.milliseconds = lambda kernel: 1.0 if kernel.name == default else 0.25
-        (task,) = extract_tasks(graph, "cuda")
-        outcome = tune(graph, "cuda", trials=1, seconds=1e9, records=path)
-        assert outcome.target == "cuda" and outcome.tasks[0].schedule in task.schedules[1:]
-        engine = quaver.compile(graph, "cuda:0", records=path)
-        assert [kernel.seconds for kernel in engine.profile(feed)] == [0.25e-3]
-        np.testing.assert_array_equal(engine.run(feed)["y"], quaver.interpret(graph, feed)["y"])
+    launched = []
+    gpu.milliseconds = lambda kernel: launched.append(kernel.name) or 1.0
+    quaver.compile(graph, "cuda", records=False).profile(feed)
+    (default,) = launched
+    gpu.milliseconds = lambda kernel: 1.0 if kernel.name == default else 0.25
+    (task,) = extract_tasks(graph, "cuda")
+    outcome = tune(graph, "cuda", trials=1, seconds=1e9, records=path)
+    assert outcome.target == "cuda" and outcome.tasks[0].schedule in task.schedules[1:]
+    engine = quaver.compile(graph, "cuda:0", records=path)
+    assert [kernel.seconds for kernel in engine.profile(feed)] == [0.25e-3]
+    np.testing.assert_array_equal(engine.run(feed)["y"], quaver.interpret(graph, feed)["y"])

@@ -13,11 +13,12 @@ from pathlib import Path
 
 import platformdirs
 
-from quaver.codegen import pages
+from quaver.codegen import footprint, pages
 from quaver.codegen.program import Program, StepInfo
+from quaver.codegen.tuned import Tuned
 from quaver.errors import QuaverError
 from quaver.files import replacing
-from quaver.ir import Condition, serial
+from quaver.ir import Condition, Graph, serial
 
 _MOST_BYTES = 4 << 30  # for each folder of the cache
 
@@ -53,6 +54,13 @@ def evict(folder: Path, most_bytes: int = _MOST_BYTES) -> None:
             total += status.st_size
             if total > most_bytes and position:
                 path.unlink()
+
+
+def key_of(graph: Graph, generator: object, tuned: Tuned) -> str:
+    """`generator` prints as all that the device's code depends on."""
+    key = f"{generator} {json.dumps(tuned, sort_keys=True)} {serial.digest(graph)}"
+    footprint.forget_weights(graph)  # which hashing has just read
+    return key
 
 
 def cached(key: str, build: Callable[[], Program]) -> Program:

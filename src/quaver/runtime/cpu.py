@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import platform
 from collections.abc import Sequence
 from ctypes import addressof, c_char, c_int64, c_void_p
@@ -12,19 +11,20 @@ from typing import Any
 import llvmlite.binding as binding
 import numpy as np
 
-from quaver.codegen import footprint, pages, support
+from quaver.codegen import pages, support
 from quaver.codegen.cpu import forward
 from quaver.codegen.cpu.compiler import compile_program
 from quaver.codegen.cpu.kernel import FAULT_INDEX, FAULT_SIZE, HEADER
 from quaver.codegen.cpu.targets import Target
 from quaver.codegen.program import Program
 from quaver.codegen.tuned import Tuned
-from quaver.errors import InputError, QuaverError
-from quaver.ir import Array, Graph, Node, Sizes, dims, feeds, serial
+from quaver.errors import InputError
+from quaver.ir import Array, DType, Graph, Node, Sizes, dims, feeds
 from quaver.ops.movement import index_error
 from quaver.runtime import cache
 from quaver.runtime.device import KernelTime
 from quaver.runtime.loader import Library
+from quaver.runtime.tensors import allocate_results
 from quaver.runtime.threads import Team, team_library
 
 _REMEMBERED_SHAPES = 256
@@ -86,14 +86,16 @@ class Cpu:
     def is_native(self, node: Node) -> bool:
         return support.is_native(node)
 
+    def borrow(self, given: object, label: str, dtype: DType) -> None:
+        """The CPU has no memory but the host's."""
+
     def load(self, graph: Graph) -> "CpuExecutable":
         target = self.target
         build = functools.partial(compile_program, graph, target, self.tuned)
         if not self.use_cache:
             return CpuExecutable(self, graph, build())
-        code = (target.name, target.triple, target.cpu, target.features, target.tuning)
-        key = f"{code} {json.dumps(self.tuned, sort_keys=True)} {serial.digest(graph)}"
-        footprint.forget_weights(graph)  # which hashing has just read
+        generator = (target.name, target.triple, target.cpu, target.features, target.tuning)
+        key = cache.key_of(graph, generator, self.tuned)
         return CpuExecutable(self, graph, cache.cached(key, build))
 
 
@@ -155,13 +157,7 @@ class CpuExecutable:
     ) -> list[Array]:
         key = tuple([sizes[name] for name in self._symbols])
         sized = self._sized.get(key) or self._prepare(key, sizes)
-        try:
-            results = [
-                given if given is not None and given.shape == shape else np.empty(shape, x.dtype)
-                for given, shape, x in zip(outputs, sized.shapes, self.output_types)
-            ]
-        except MemoryError as error:
-            raise QuaverError(f"{error}; try smaller inputs") from None
+        results = allocate_results(self.output_types, sized.shapes, outputs)
         self._tensors[:] = [*map(_address, inputs), *map(_address, results)]
         steps = self.program.steps
         clock = None if profile is None else (c_int64 * (2 * len(steps) + 2))()
@@ -174,6 +170,5 @@ class CpuExecutable:
         if profile is not None:
             times = np.diff(np.array(clock).reshape(-1, 2), axis=0) @ [1, 1e-9]
             for step, seconds in zip(steps, times.tolist()):
-                work = dims.evaluate(step.multiply_adds, sizes)
-                profile.append(KernelTime(step.label, step.kind, step.sources, seconds, work))
+                profile.append(KernelTime.of(step, step.kind, seconds, sizes))
         return results

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, TypeAlias
 
+from quaver.codegen.program import StepInfo
 from quaver.codegen.tuned import Tuned
-from quaver.ir import Array, Graph, Node, Sizes
+from quaver.ir import Array, DType, Graph, Node, Sizes, dims
 
 
 @dataclass(frozen=True)
@@ -17,15 +18,37 @@ class KernelTime:
     multiply_adds: int
     native: bool = True
 
+    @staticmethod
+    def of(step: StepInfo, kind: str, seconds: float, sizes: Sizes) -> "KernelTime":
+        work = dims.evaluate(step.multiply_adds, sizes)
+        return KernelTime(step.label, kind, step.sources, seconds, work)
+
+
+class DeviceTensor(Protocol):
+    """A caller's C-contiguous tensor that is in the device's own memory."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def overlaps(self, other: object) -> bool: ...
+
+    def fetch(self) -> Array:
+        """A copy in the host's memory."""
+
+    def fill(self, array: Array) -> None: ...
+
+
+Tensor: TypeAlias = Any  # an array or, for a device that has borrowed it, a DeviceTensor
+
 
 class Executable(Protocol):
     def run(
         self,
-        inputs: Sequence[Array],
+        inputs: Sequence[Tensor],
         sizes: Sizes,
-        outputs: Sequence[Array | None],
+        outputs: Sequence[Tensor | None],
         profile: list[KernelTime] | None,
-    ) -> list[Array]:
+    ) -> list[Tensor]:
         """Runs on checked, contiguous inputs, allocating each output that is not given."""
 
 
@@ -40,6 +63,9 @@ class Device(Protocol):
         """The make and model of the chip."""
 
     def is_native(self, node: Node) -> bool: ...
+
+    def borrow(self, given: object, label: str, dtype: DType) -> DeviceTensor | None:
+        """None unless `given` is in the device's own memory."""
 
     def load(self, graph: Graph) -> Executable:
         """Compiles a graph whose nodes are all native."""

@@ -1,6 +1,5 @@
 """A compiled model."""
 
-import contextlib
 import os
 import threading
 import time
@@ -12,9 +11,10 @@ import numpy as np
 
 from quaver.codegen import footprint
 from quaver.codegen.cpu.targets import host_target
-from quaver.errors import InputError, QuaverError
-from quaver.ir import Array, Feed, Graph, TensorType, dims, feeds
+from quaver.errors import QuaverError
+from quaver.ir import Array, Feed, Graph, TensorType, feeds
 from quaver.passes.integer import to_integer
+from quaver.runtime import tensors
 from quaver.runtime.cpu import Cpu
 from quaver.runtime.device import Device, KernelTime
 from quaver.runtime.records import Location, tuned_for
@@ -46,7 +46,7 @@ def compile(
         raise QuaverError(f"compile takes a graph, not {type(graph).__name__}; use quaver.load")
     device = open_device(target, threads, cache)
     device.tuned = tuned_for(device, records)
-    engine = engine_on(device, to_integer(graph))
+    engine = Engine(to_integer(graph), device)
     footprint.settle(graph)
     return engine
 
@@ -58,19 +58,10 @@ def open_device(target: str, threads: int | None, use_cache: bool) -> Device:
     if not isinstance(threads, int | np.integer) or not 1 <= threads <= _MOST_THREADS:
         raise QuaverError(f"threads must be between 1 and {_MOST_THREADS}, not {threads!r}")
     if target.startswith("cuda"):
-        from quaver.runtime.cuda import Cuda  # which builds on this module
+        from quaver.runtime.cuda import Cuda  # only now, so that the CPU starts sooner
 
         return Cuda(target, use_cache)
     return Cpu(host_target(target), int(threads), use_cache)
-
-
-def engine_on(device: Device, graph: Graph) -> "Engine":
-    if isinstance(device, Cpu):
-        return Engine(graph, device)
-    from quaver.runtime.cuda import Cuda, CudaEngine
-
-    assert isinstance(device, Cuda)
-    return CudaEngine(graph, device)
 
 
 class Engine:
@@ -82,6 +73,7 @@ class Engine:
         self.metadata: dict[str, Any] = dict(graph.metadata)
         self.target = device.name
         self.threads = device.threads
+        self._device = device
         self._executable = load_graph(graph, device)
         self._sizes: dict[tuple[tuple[int, ...], ...], dict[str, int]] = {}
         self._dtypes = [(name, declared.dtype) for name, declared in self.inputs.items()]
@@ -128,22 +120,19 @@ class Engine:
     ) -> dict[str, Array]:
         arrays = self._ready_inputs(feed)
         if arrays is None:
-            arrays = feeds.gather_inputs(self.inputs, feed)
+            arrays = tensors.checked_inputs(self._device, self.inputs, feed)
         shapes = tuple([array.shape for array in arrays])
         if (sizes := self._sizes.get(shapes)) is None:
             if len(self._sizes) >= _REMEMBERED_SHAPES:
                 self._sizes.clear()
             sizes = self._sizes[shapes] = feeds.bind_sizes(self.inputs, arrays)
-        buffers = self._no_buffers if out is None else self._check_buffers(out, arrays, sizes)
+        buffers = self._no_buffers
+        if out is not None:
+            buffers = tensors.checked_buffers(self._device, self.outputs, out, arrays, sizes)
         with self._lock:
             results = dict(zip(self.outputs, self._executable.run(arrays, sizes, buffers, profile)))
         if out:
-            given = {name: x for name, x in zip(self.outputs, buffers) if x is not None}
-            for name, buffer in given.items():  # all first, so that a refusal writes to none
-                _check_shape(name, buffer, results[name].shape)
-            for name, buffer in given.items():
-                if results[name] is not buffer:
-                    np.copyto(buffer, results[name])
+            tensors.deliver(results, buffers)
             results.update(out)
         return results
 
@@ -159,52 +148,12 @@ class Engine:
             arrays.append(array)
         return arrays
 
-    def _check_buffers(
-        self, out: Mapping[str, Array], inputs: list[Array], sizes: dict[str, int]
-    ) -> list[Array | None]:
-        if not isinstance(out, Mapping):
-            raise InputError(f"`out` is a dict from output name to array, not {type(out).__name__}")
-        taken = list(inputs)
-        buffers = {name: _view_of(given) for name, given in out.items()}
-        for name, buffer in buffers.items():
-            if name not in self.outputs:
-                raise InputError(f"{name!r} is not an output; there are {', '.join(self.outputs)}")
-            declared = self.outputs[name]
-            if buffer is None or buffer.dtype != declared.dtype:
-                raise InputError(f"the buffer for {name!r} must be an array of {declared.dtype}")
-            if not buffer.flags.carray:
-                raise InputError(f"the buffer for {name!r} must be writable and C-contiguous")
-            if any(np.may_share_memory(buffer, other) for other in taken):
-                raise InputError(f"the buffer for {name!r} overlaps an input or another buffer")
-            if all(symbol.name in sizes for symbol in dims.symbols_in(declared.shape)):
-                _check_shape(name, buffer, dims.evaluate_shape(declared.shape, sizes))
-            taken.append(buffer)
-        return [buffers.get(name) for name in self.outputs]
-
     def __repr__(self) -> str:
         inputs, outputs = (
             ", ".join(f"{name}: {declared}" for name, declared in ends.items())
             for ends in (self.inputs, self.outputs)
         )
         return f"<Engine ({inputs}) -> ({outputs}) on {self.target}, {self.threads} threads>"
-
-
-def _view_of(given: Any) -> Array | None:
-    """An array over the caller's own memory; None if that would take a copy."""
-    if isinstance(given, np.ndarray):
-        return given
-    with contextlib.suppress(TypeError, ValueError, RuntimeError, BufferError):
-        if hasattr(given, "__dlpack__"):
-            return np.from_dlpack(given)
-        return np.asarray(given, copy=False)
-    return None
-
-
-def _check_shape(name: str, buffer: Array, shape: tuple[int, ...]) -> None:
-    if buffer.shape != shape:
-        raise InputError(
-            f"the buffer for {name!r} has shape {list(buffer.shape)}, not {list(shape)}"
-        )
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()

@@ -9,7 +9,8 @@ from quaver.ir import Array, Graph, Node, Result, Sizes, dims
 from quaver.ops.interpreter import evaluate_node
 from quaver.ops.products import multiply_adds
 from quaver.passes.partition import Stage, partition
-from quaver.runtime.device import Device, Executable, KernelTime
+from quaver.runtime.device import Device, Executable, KernelTime, Tensor
+from quaver.runtime.tensors import on_host
 
 Profile = list[KernelTime] | None
 
@@ -60,10 +61,10 @@ class _Host:
             operands = [values[x][0] if x.value is None else x.value for x in node.inputs]
             values[node] = evaluate_node(node, operands, sizes, run=self._run_body)
             if profile is not None:
-                seconds, work = time.perf_counter() - started, multiply_adds(node)
-                work = dims.evaluate(work, sizes)
+                seconds = time.perf_counter() - started
+                work = dims.evaluate(multiply_adds(node), sizes)
                 profile.append(
-                    KernelTime(node.label, node.op.name, node.sources, seconds, work, False)
+                    KernelTime(node.label, node.op.name, node.sources, seconds, work, native=False)
                 )
         return [values[node][0] for node in self.stage.outputs]
 
@@ -89,12 +90,12 @@ class _Staged:
 
     def run(
         self,
-        inputs: Sequence[Array],
+        inputs: Sequence[Tensor],
         sizes: Sizes,
-        outputs: Sequence[Array | None],
+        outputs: Sequence[Tensor | None],
         profile: Profile,
     ) -> list[Array]:
-        values = {**self.constants, **dict(zip(self.inputs, inputs))}
+        values = {**self.constants, **dict(zip(self.inputs, map(on_host, inputs)))}
         sizes = dict(sizes)
         for at, (stage, read, written) in enumerate(self.stages):
             values.update(zip(written, stage.run([values[x] for x in read], sizes, profile)))

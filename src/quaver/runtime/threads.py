@@ -6,6 +6,7 @@ import math
 import os
 import sys
 import weakref
+from collections.abc import Iterator
 from ctypes import c_int64, c_void_p
 from pathlib import Path
 
@@ -24,13 +25,17 @@ def available_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             own = Path(line.split(":", 2)[2].lstrip("/"))
             folders += [base / part for base in folders[:2] for part in (own, *own.parents)]
-    limits = [cores or 1]
-    for folder in folders:
-        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with contextlib.suppress(OSError, ValueError):
-                quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
-                limits += [math.ceil(quota / period)] * (quota > 0)
-    return min(limits)
+    return min([cores or 1, *(quota for folder in folders for quota in _quotas(folder))])
+
+
+def _quotas(cgroup: Path) -> Iterator[int]:
+    """In cores, by the files of either version. No limit is spelled "max" in 2, and -1 in 1."""
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            text = " ".join((cgroup / name).read_text() for name in names)
+            quota, period = map(int, text.split())
+            if quota > 0:
+                yield math.ceil(quota / period)
 
 
 @functools.cache

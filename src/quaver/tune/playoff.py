@@ -1,7 +1,6 @@
 """Tries schedules in the whole model, where weights come from memory and not from the cache."""
 
 import math
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +9,9 @@ from quaver.codegen.tuned import Tuned
 from quaver.errors import InputError
 from quaver.ir import Array, Feed, Graph, dims
 from quaver.runtime.device import Device
-from quaver.runtime.engine import Engine, engine_on
-from quaver.tune.tasks import Task, made_up_feed, sizes_of
-from quaver.tune.trials import with_schedules
+from quaver.runtime.engine import Engine
+from quaver.tune.tasks import Task, feed_at, sizes_of
+from quaver.tune.trials import turns, with_schedules
 
 _FEWEST_TURNS, _MOST_TURNS = 9, 101
 _SECONDS = 2.0  # of turns beyond the fewest, for each feed
@@ -45,12 +44,13 @@ class Match:
 class Playoff:
     def __init__(self, graph: Graph, device: Device, feed: Feed) -> None:
         self.graph, self.device = graph, device
-        self.untuned = engine_on(device, graph)
+        self.untuned = Engine(graph, device)
         self.feeds = [feed]
         self.expected = [self.untuned.run(feed)]
         # One kernel serves every size, so a schedule must not buy one size at the cost of others.
-        for other in _other_sizes(graph, feed):
+        for sizes in _other_sizes(graph, feed):
             try:
+                other = feed_at(graph, sizes)
                 self.expected.append(self.untuned.run(other))
             except InputError:
                 continue
@@ -61,7 +61,7 @@ class Playoff:
         return float(self._profiles.min(0)[list(task._steps)].sum())
 
     def engine(self, tuned: Tuned) -> Engine:
-        return engine_on(with_schedules(self.device, tuned, use_cache=False), self.graph)
+        return Engine(self.graph, with_schedules(self.device, tuned, use_cache=False))
 
     def agrees(self, engine: Engine) -> bool:
         return all(
@@ -71,36 +71,27 @@ class Playoff:
         )
 
     def match(self, holder: Engine, challenger: Engine) -> Match:
-        seconds = []
-        for feed in self.feeds:
-            turns: list[list[list[float]]] = []
-            deadline = time.perf_counter() + _SECONDS
-            while len(turns) < (_MOST_TURNS if time.perf_counter() < deadline else _FEWEST_TURNS):
-                order = (
-                    1 if len(turns) % 2 else -1
-                )  # neither always has the advantage of going last
-                turns.append(
-                    [_native_seconds(x, feed) for x in (holder, challenger)[::order]][::order]
-                )
-            seconds.append(np.array(turns))
-        return Match(seconds)
+        return Match([_in_turns(holder, challenger, feed) for feed in self.feeds])
+
+
+def _in_turns(holder: Engine, challenger: Engine, feed: Feed) -> Array:
+    seconds = []
+    for turn in turns(_FEWEST_TURNS, _MOST_TURNS, _SECONDS):
+        # Neither always has the advantage of going last.
+        order = (holder, challenger) if turn % 2 else (challenger, holder)
+        measured = {engine: _native_seconds(engine, feed) for engine in order}
+        seconds.append([measured[holder], measured[challenger]])
+    return np.array(seconds)
 
 
 def _native_seconds(engine: Engine, feed: Feed) -> list[float]:
     return [kernel.seconds for kernel in engine.profile(feed) if kernel.native]
 
 
-def _other_sizes(graph: Graph, feed: Feed) -> list[Feed]:
-    """A smaller call and a larger one, as far as the model's free axes allow."""
+def _other_sizes(graph: Graph, feed: Feed) -> list[dict[str, int]]:
+    """Of a smaller call and a larger one, as far as the model's free axes allow."""
     sizes = sizes_of(graph, feed)
-    shapes = {name: node.shape for name, node in graph.inputs.items()}
-    batches = {x.name for shape in shapes.values() for x in dims.symbols_in(shape[:1])}
+    batches = {x.name for node in graph.inputs.values() for x in dims.symbols_in(node.shape[:1])}
     smaller = {name: max(size // 4, 1) for name, size in sizes.items()}
-    larger = {
-        name: size * (3 if name in batches and size < 8 else 1) for name, size in sizes.items()
-    }
-    return [
-        made_up_feed(graph, {name: dims.evaluate_shape(x, other) for name, x in shapes.items()})
-        for other in (smaller, larger)
-        if other != sizes
-    ]
+    larger = sizes | {name: 3 * sizes[name] for name in batches if sizes[name] < 8}
+    return [other for other in (smaller, larger) if other != sizes]

@@ -1,11 +1,15 @@
 """What each kind of device offers a tuner: its steps, and the schedules of its products."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from quaver.codegen.cpu import dispatch, schedules
+from quaver.codegen.cpu import schedules
 from quaver.codegen.cpu.arithmetic import choose_arithmetic
+from quaver.codegen.cpu.dispatch import has_schedules, product_key
+from quaver.codegen.cpu.targets import Target
 from quaver.codegen.cuda import tiles
+from quaver.codegen.cuda.architecture import Architecture
+from quaver.codegen.cuda.dispatch import has_tiles
 from quaver.codegen.cuda.product import GpuProduct
 from quaver.codegen.product import Product
 from quaver.codegen.tuned import Settings, settings_of, task_key
@@ -14,6 +18,7 @@ from quaver.passes.fusion import Step, fuse
 from quaver.passes.lowering import lower
 from quaver.passes.partition import partition
 from quaver.runtime.cpu import Cpu
+from quaver.runtime.cuda import Cuda
 from quaver.runtime.device import Device
 from quaver.runtime.stages import runs_whole
 
@@ -32,16 +37,23 @@ def steps_of(graph: Graph, device: Device) -> list[Step]:
     return [step for part in parts for step in fuse(lower(part), skip_padding).steps]
 
 
-def space_of(node: Node, device: Any) -> Space | None:
+def space_of(node: Node, device: Device) -> Space | None:
     """None for a kernel that is generated in only one way."""
-    if not dispatch.has_schedules(node):
-        return None
-    if isinstance(device, Cpu):
-        product = Product.of(node)
-        problem = (product, choose_arithmetic(product, device.target).dot, device.target)
-        default = settings_of(schedules.default_schedule(*problem))
-        candidates = map(settings_of, schedules.candidates(*problem))
-        return Space(dispatch.product_key(*problem), default, candidates)
-    on_gpu = (GpuProduct.of(node), device.architecture)
-    default = settings_of(tiles.default_tiles(*on_gpu)[0])
-    return Space(task_key(on_gpu[0]), default, map(settings_of, tiles.candidates(*on_gpu)))
+    if isinstance(device, Cuda):
+        return _tiles_of(node, device.architecture) if has_tiles(node) else None
+    assert isinstance(device, Cpu)
+    return _schedules_of(node, device.target) if has_schedules(node) else None
+
+
+def _schedules_of(node: Node, target: Target) -> Space:
+    product = Product.of(node)
+    problem = (product, choose_arithmetic(product, target).dot, target)
+    default = settings_of(schedules.default_schedule(*problem))
+    return Space(product_key(*problem), default, map(settings_of, schedules.candidates(*problem)))
+
+
+def _tiles_of(node: Node, architecture: Architecture) -> Space:
+    product = GpuProduct.of(node)
+    default = settings_of(tiles.default_tiles(product, architecture)[0])
+    candidates = map(settings_of, tiles.candidates(product, architecture))
+    return Space(task_key(product), default, candidates)

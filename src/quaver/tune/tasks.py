@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from quaver.codegen.tuned import Settings, spelled
 from quaver.data.synthetic import synthetic_feed
 from quaver.errors import QuaverError
-from quaver.ir import Feed, Graph, Input, Node, Sizes, dims, feeds
+from quaver.ir import Feed, Graph, Input, Node, Shape, Sizes, dims, feeds
 from quaver.ir.graph import in_order
 from quaver.ir.symbols import mentioned_symbols, substituted
 from quaver.ops.products import multiply_adds
@@ -49,19 +48,34 @@ def made_up_feed(graph: Graph, shapes: Shapes | None) -> Feed:
     if not isinstance(graph, Graph):
         raise QuaverError(f"tuning takes a graph, not {type(graph).__name__}; use quaver.load")
     inputs = {name: node.type for name, node in graph.inputs.items()}
-    sizes: dict[str, Any] = {}
+    sizes: dict[str, int] = {}
     for name, shape in (shapes or {}).items():
         if name not in inputs:
             raise QuaverError(f"{name!r} is not an input; the model takes {', '.join(inputs)}")
-        fits = isinstance(shape, Sequence) and len(shape) == inputs[name].rank
-        for dim, size in zip(inputs[name].shape, shape if fits else ()):
-            symbol = dims.as_symbol(dim)
-            fits = fits and isinstance(size, int) and 0 < size <= dims.LARGEST_SIZE
-            fits = fits and (sizes.setdefault(symbol.name, size) if symbol else dim) == size
-        if not fits:
+        if not _bind(inputs[name].shape, shape, sizes):
             raise QuaverError(f"the shape {shape} does not fit input {name!r}, {inputs[name]}")
-        feeds.check_room(inputs[name], sizes)
-    return synthetic_feed({name: substituted(x, sizes) for name, x in inputs.items()})
+    return feed_at(graph, sizes)
+
+
+def _bind(declared: Shape, shape: Sequence[int], sizes: dict[str, int]) -> bool:
+    """Adds the free axes' sizes to `sizes`. False if the shape does not fit."""
+    if not isinstance(shape, Sequence) or len(shape) != len(declared):
+        return False
+    for dim, size in zip(declared, shape):
+        if not isinstance(size, int) or not 0 < size <= dims.LARGEST_SIZE:
+            return False
+        symbol = dims.as_symbol(dim)
+        if size != (sizes.setdefault(symbol.name, size) if symbol else dim):
+            return False
+    return True
+
+
+def feed_at(graph: Graph, sizes: Sizes) -> Feed:
+    """Free axes that `sizes` leaves out get their usual size."""
+    for node in graph.inputs.values():
+        if all(symbol.name in sizes for symbol in dims.symbols_in(node.shape)):
+            feeds.check_room(node.type, sizes)
+    return synthetic_feed({name: substituted(x.type, sizes) for name, x in graph.inputs.items()})
 
 
 def sizes_of(graph: Graph, feed: Feed) -> dict[str, int]:

@@ -3,7 +3,7 @@
 import copy
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -35,6 +35,15 @@ def with_schedules(device: Device, tuned: Tuned, use_cache: bool) -> Device:
     return twin
 
 
+def turns(fewest: int, most: int, seconds: float) -> Iterator[int]:
+    """Counts to `fewest`, and on towards `most` until the seconds have passed."""
+    deadline = time.perf_counter() + seconds
+    for turn in range(most):
+        if turn >= fewest and time.perf_counter() >= deadline:
+            return
+        yield turn
+
+
 def measure(trial: Trial) -> Record:
     """Checks the schedule's output against the default's, then times the two in turns."""
     device = open_device(trial.target, trial.threads, use_cache=True)
@@ -54,13 +63,12 @@ def measure(trial: Trial) -> Record:
         executable.run(inputs, trial.sizes, [buffer], profile)
         return max(sum(kernel.seconds for kernel in profile), 1e-9)
 
-    turns: list[tuple[float, float]] = []
-    deadline = time.perf_counter() + _SECONDS
-    while len(turns) < (_MOST_TURNS if time.perf_counter() < deadline else _FEWEST_TURNS):
-        turns.append((seconds(default), seconds(candidate)))
+    pairs = [
+        (seconds(default), seconds(candidate)) for _ in turns(_FEWEST_TURNS, _MOST_TURNS, _SECONDS)
+    ]
     # Neighbouring calls suffer the same noise, so their ratio is steadier than either time.
-    usual = statistics.median(a for a, _ in turns)
-    ratio = statistics.median(b / a for a, b in turns)
+    usual = statistics.median(a for a, _ in pairs)
+    ratio = statistics.median(b / a for a, b in pairs)
     return replace(record, seconds=usual * ratio, default_seconds=usual)
 
 

@@ -78,8 +78,10 @@ def tune(
             searches[record.task].learn(record)
 
     def proposals() -> Iterator[Trial]:
+        if seconds == 0 or trials == 0:
+            return
         started, count = time.monotonic(), 0
-        while (search := most_deserving(list(searches.values()))) and seconds and trials != 0:
+        while search := most_deserving(list(searches.values())):
             spent = max((time.monotonic() - started) / seconds, count / trials if trials else 0)
             if spent >= 1:
                 return

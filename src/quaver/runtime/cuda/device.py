@@ -1,6 +1,5 @@
 """A GPU as one of the engine's devices."""
 
-import json
 import re
 from dataclasses import replace
 
@@ -13,10 +12,11 @@ from quaver.codegen.cuda.tiles import Tile, candidates, default_tiles
 from quaver.codegen.program import Program
 from quaver.codegen.tuned import Tuned, recorded, task_key
 from quaver.errors import QuaverError
-from quaver.ir import Graph, Node, serial
+from quaver.ir import DType, Graph, Node
 from quaver.ir.types import i8, u8
 from quaver.ops import MatMul, build
 from quaver.runtime import cache
+from quaver.runtime.cuda import dlpack
 from quaver.runtime.cuda.driver import Gpu
 from quaver.runtime.cuda.executable import Arena, CudaExecutable
 from quaver.runtime.device import KernelTime
@@ -55,6 +55,9 @@ class Cuda:
     def is_native(self, node: Node) -> bool:
         return dispatch.is_native(node)
 
+    def borrow(self, given: object, label: str, dtype: DType) -> dlpack.GpuTensor | None:
+        return dlpack.borrow(given, label, dtype, self.gpu) if dlpack.is_on_gpu(given) else None
+
     def load(self, graph: Graph) -> CudaExecutable:
         return self._load(graph, self.architecture)
 
@@ -64,7 +67,7 @@ class Cuda:
 
         if not self.use_cache:
             return CudaExecutable(self.gpu, self.arena, graph, compiled())
-        key = f"{architecture} {json.dumps(self.tuned, sort_keys=True)} {serial.digest(graph)}"
+        key = cache.key_of(graph, architecture, self.tuned)
         return CudaExecutable(self.gpu, self.arena, graph, cache.cached(key, compiled))
 
     def _tiles(self, product: GpuProduct, architecture: Architecture) -> list[Tile]:

@@ -5,9 +5,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from quaver.errors import InputError
-from quaver.ir import DType
+from quaver.ir import Array, DType
 from quaver.ir.types import DTYPES
+from quaver.runtime.cuda.driver import Gpu
 
 _ON_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged
 _KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
@@ -37,6 +40,7 @@ _contents = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctype
 class GpuTensor:
     """A C-contiguous tensor in the GPU's memory."""
 
+    gpu: Gpu
     address: int
     shape: tuple[int, ...]
     dtype: DType
@@ -50,25 +54,37 @@ class GpuTensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def overlaps(self, other: "GpuTensor") -> bool:
+    def overlaps(self, other: object) -> bool:
+        if not isinstance(other, GpuTensor):
+            return False
         end = min(self.address + self.nbytes, other.address + other.nbytes)
         return max(self.address, other.address) < end
+
+    def fetch(self) -> Array:
+        array = np.empty(self.shape, self.dtype)
+        with self.gpu.queueing():
+            self.gpu.download(array, self.address)
+        return array
+
+    def fill(self, array: Array) -> None:
+        with self.gpu.queueing():
+            self.gpu.upload(self.address, array)
 
 
 def is_on_gpu(given: Any) -> bool:
     return hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] in _ON_GPU
 
 
-def borrow(given: Any, label: str, dtype: DType, ordinal: int, stream: int) -> GpuTensor:
-    """The owner makes `stream` wait for whatever is still writing the tensor."""
-    if (home := given.__dlpack_device__()[1]) != ordinal:
-        raise InputError(f"{label} is on GPU {home}, but the engine is on GPU {ordinal}")
+def borrow(given: Any, label: str, dtype: DType, gpu: Gpu) -> GpuTensor:
+    """The owner makes the GPU's stream wait for whatever is still writing the tensor."""
+    if (home := given.__dlpack_device__()[1]) != gpu.ordinal:
+        raise InputError(f"{label} is on GPU {home}, but the engine is on GPU {gpu.ordinal}")
     try:
-        capsule = given.__dlpack__(stream=stream)
+        capsule = given.__dlpack__(stream=int(gpu.stream))
         tensor = _contents(capsule, b"dltensor").contents
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise InputError(f"{label} cannot be shared through DLPack: {error}") from None
-    found = (_KINDS.get(tensor.code), tensor.bits * tensor.lanes // 8)
+    found = (_KINDS.get(tensor.code) if tensor.lanes == 1 else None, tensor.bits / 8)
     if found != (dtype.kind, dtype.itemsize):
         actual = next((t for t in DTYPES if (t.kind, t.itemsize) == found), "of an unknown type")
         raise InputError(f"{label} is {actual}, but must be {dtype}")
@@ -77,4 +93,4 @@ def borrow(given: Any, label: str, dtype: DType, ordinal: int, stream: int) -> G
         for axis, size in enumerate(shape):
             if size != 1 and tensor.strides[axis] != math.prod(shape[axis + 1 :]):
                 raise InputError(f"{label} is on the GPU, so it must be C-contiguous")
-    return GpuTensor((tensor.data or 0) + tensor.byte_offset, shape, dtype, capsule)
+    return GpuTensor(gpu, (tensor.data or 0) + tensor.byte_offset, shape, dtype, capsule)

@@ -68,7 +68,7 @@ def bindings() -> Any:
 class Gpu:
     """One device's primary context, which PyTorch and others use too, and a stream of our own.
 
-    Use it within `current()`.
+    Use it within `current()`, or `queueing()` for copies and launches.
     """
 
     def __init__(self, ordinal: int) -> None:
@@ -116,6 +116,18 @@ class Gpu:
     def current(self) -> contextlib.AbstractContextManager[None]:
         return _pushed(self._api, self._context)
 
+    @contextlib.contextmanager
+    def queueing(self) -> Iterator[None]:
+        """Waits for the block's copies and launches, even if it fails or is interrupted: the
+        caller may free their memory next."""
+        with self.current():
+            try:
+                yield
+            except BaseException:
+                _quietly(self._api, "cuStreamSynchronize", self.stream)
+                raise
+            self._wait()
+
     def allocate(self, size: int) -> Owned:
         try:
             return self._owned(int(self._call("cuMemAlloc", max(size, 1))), "cuMemFree")
@@ -134,7 +146,7 @@ class Gpu:
         module = self._owned(self._call("cuModuleLoadData", image.ctypes.data), "cuModuleUnload")
         return module, self._call("cuModuleGetFunction", module.handle, entry.encode())
 
-    # Copies and launches are queued on the stream. Their arrays must live until `wait` returns.
+    # Copies and launches are queued on the stream. Their arrays must outlive `queueing`.
 
     def upload(self, to: int, array: Array) -> None:
         if array.nbytes:
@@ -185,11 +197,11 @@ class Gpu:
         for call, event in zip(calls, events[1:]):
             self.launch(call)
             self._call("cuEventRecord", event.handle, self.stream)
-        self.wait()
+        self._wait()
         pairs = itertools.pairwise(event.handle for event in events)
         return [self._call("cuEventElapsedTime", *pair) / 1000 for pair in pairs]
 
-    def wait(self) -> None:
+    def _wait(self) -> None:
         self._call("cuStreamSynchronize", self.stream)
 
 

@@ -3,21 +3,21 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from quaver.codegen.cuda.access import VECTOR_BYTES
 from quaver.codegen.cuda.plan import ALIGNMENT, FAULT_BYTES, MOST_ELEMENTS, Launch, Place, Plan
 from quaver.codegen.program import Program
-from quaver.errors import InputError, QuaverError
-from quaver.ir import Array, Graph, Sizes, dims, feeds
+from quaver.codegen.sizes import round_up
+from quaver.errors import InputError
+from quaver.ir import Graph, Sizes, dims, feeds
 from quaver.ops.movement import index_error
 from quaver.runtime.cuda.dlpack import GpuTensor
 from quaver.runtime.cuda.driver import Call, Gpu, Owned, Span
-from quaver.runtime.device import KernelTime
-
-Tensor: TypeAlias = Array | GpuTensor
+from quaver.runtime.device import KernelTime, Tensor
+from quaver.runtime.tensors import allocate_results
 
 _REMEMBERED_PASSES = 64
 
@@ -51,7 +51,7 @@ class _Pass:
     has_run: bool = False
 
 
-def choose(launches: Sequence[Launch], sizes: Sizes, multiprocessors: int) -> Launch:
+def _choose(launches: Sequence[Launch], sizes: Sizes, multiprocessors: int) -> Launch:
     """The first launch that occupies most of the GPU, or else the last."""
     busy = (x for x in launches if 3 * dims.evaluate(x.blocks, sizes) >= 2 * multiprocessors)
     return next(busy, launches[-1])
@@ -65,10 +65,9 @@ class CudaExecutable:
         self.conditions = program.conditions
         self.output_types = [node.type for node in graph.outputs.values()]
         self._passes: dict[Any, _Pass] = {}
-        with gpu.current():
+        with gpu.queueing():
             self._weights = gpu.allocate(program.weights.nbytes)
             gpu.upload(self._weights.handle, program.weights)
-            gpu.wait()
             self._kernels = {name: gpu.load(ptx, name) for name, ptx in self.plan.kernels.items()}
 
     def _check(self, sizes: Sizes) -> None:
@@ -88,20 +87,25 @@ class CudaExecutable:
         lengths = [FAULT_BYTES * len(plan.faults)]
         lengths += [max(dims.evaluate_shape(tenants, sizes)) for tenants in plan.slots]
         lengths += [0 if _in_place(x) else x.nbytes for x in tensors]
-        *offsets, total = itertools.accumulate((n + -n % ALIGNMENT for n in lengths), initial=0)
+        padded = (round_up(length, ALIGNMENT) for length in lengths)
+        *offsets, total = itertools.accumulate(padded, initial=0)
         arena = self.arena.reserve(total)
         faults, *slots = (arena + offset for offset in offsets)
         ends = [_in_place(x) or room for x, room in zip(tensors, slots[len(plan.slots) :])]
 
         def span(place: Place) -> Span:
-            size = dims.evaluate(place.size, sizes)
-            if place.space in ("caller", "arena"):
-                return Span((ends if place.space == "caller" else slots)[place.at], size)
-            return Span(
-                (faults if place.space == "faults" else self._weights.handle) + place.at, size
-            )
+            match place.space:
+                case "caller":
+                    address = ends[place.at]
+                case "arena":
+                    address = slots[place.at]
+                case "faults":
+                    address = faults + place.at
+                case _:
+                    address = self._weights.handle + place.at
+            return Span(address, dims.evaluate(place.size, sizes))
 
-        launches = [choose(step, sizes, self.gpu.multiprocessors) for step in plan.steps]
+        launches = [_choose(step, sizes, self.gpu.multiprocessors) for step in plan.steps]
         calls = [
             Call(
                 self._kernels[launch.kernel][1],
@@ -127,18 +131,18 @@ class CudaExecutable:
 
     def run(
         self,
-        inputs: Sequence[Any],
+        inputs: Sequence[Tensor],
         sizes: Sizes,
-        outputs: Sequence[Any],
+        outputs: Sequence[Tensor | None],
         profile: list[KernelTime] | None,
-    ) -> list[Any]:
-        """Inputs and outputs may be arrays or `GpuTensor`s."""
+    ) -> list[Tensor]:
         numbers = tuple([sizes[name] for name in self.symbols])
         if not any(key[0] == numbers for key in reversed(self._passes)):
             self._check(sizes)
-        results = self._results(outputs, sizes)
+        shapes = [dims.evaluate_shape(output.shape, sizes) for output in self.output_types]
+        results = allocate_results(self.output_types, shapes, outputs)
         gpu, records = self.gpu, np.zeros((len(self.plan.faults), 2), np.int64)
-        with gpu.current():
+        with gpu.queueing():
             this = self._pass(numbers, sizes, [*inputs, *results])
             for x, address in zip(inputs, this.ends):
                 if not isinstance(x, GpuTensor):
@@ -150,30 +154,18 @@ class CudaExecutable:
                 self._launch(this)
             else:
                 for step, kind, seconds in zip(self.steps, this.kinds, gpu.timed(this.calls)):
-                    work = dims.evaluate(step.multiply_adds, sizes)
-                    profile.append(KernelTime(step.label, kind, step.sources, seconds, work))
+                    profile.append(KernelTime.of(step, kind, seconds, sizes))
             for y, address in zip(results, this.ends[len(inputs) :]):
                 if not isinstance(y, GpuTensor):
                     gpu.download(y, address)
                 elif y.address != address:
                     gpu.copy(y.address, address, y.nbytes)
             gpu.download(records, this.faults.address)
-            gpu.wait()
         for fault, (happened, index) in zip(self.plan.faults, records.tolist()):
             if happened:
                 error = index_error(index, dims.evaluate(fault.size, sizes))
                 raise InputError(f"{self.steps[fault.step].label}: {error}")
         return results
-
-    def _results(self, outputs: Sequence[Tensor | None], sizes: Sizes) -> list[Tensor]:
-        shapes = [dims.evaluate_shape(output.shape, sizes) for output in self.output_types]
-        try:
-            return [
-                given if given is not None and given.shape == shape else np.empty(shape, x.dtype)
-                for given, shape, x in zip(outputs, shapes, self.output_types)
-            ]
-        except MemoryError as error:
-            raise QuaverError(f"{error}; try smaller inputs") from None
 
     def _launch(self, this: _Pass) -> None:
         """A graph costs more to build than one pass saves, so it waits for the second."""
