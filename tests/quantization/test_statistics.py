@@ -11,6 +11,7 @@ from quaver.ops import Quantize, build
 from quaver.quantization import QuantizationWarning, Statistics, collect_statistics, statistics
 from quaver.quantization.calibrators import kl_divergence, least_squares, percentile
 from quaver.quantization.histogram import Histogram
+from quaver.quantization.probe import Probe
 from quaver.quantization.lengthen import long_samples
 
 BIN = 2**-7
@@ -152,10 +153,22 @@ def test_memory_does_not_grow_with_the_samples():
     def peak(count):
         net = Net()
         tracemalloc.start()
-        feeds = ({"x": net.normal(1, 48, 48, 4)} for _ in range(count))
-        quantize(one_conv(48), feeds, Config(calibrator="percentile"))
+        feeds = ({"x": net.normal(1, 128, 128, 4)} for _ in range(count))
+        quantize(one_conv(128), feeds, Config(calibrator="percentile"))
         highest = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return highest
 
     assert peak(10) > 0.8 * peak(200)
+
+
+@pytest.mark.parametrize("count", [20, 140])
+def test_each_sample_is_run_once_and_counts_as_in_saved_statistics(count, monkeypatch, tmp_path):
+    graph, feeds = one_conv(), Net().feeds(count, 1, 8, 8, 4)
+    feeds += feeds[:3]
+    config = Config(calibrator="percentile", percentile=99.9)
+    expected = saved_bytes(quantize(graph, collect_statistics(graph, feeds), config), tmp_path)
+    runs, run = [], Probe.__call__
+    monkeypatch.setattr(Probe, "__call__", lambda *given: runs.append(1) or run(*given))
+    assert saved_bytes(quantize(graph, feeds, config), tmp_path) == expected
+    assert len(runs) == len(feeds)

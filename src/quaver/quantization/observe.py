@@ -82,7 +82,9 @@ class PatchCounter:
         self.each = -(-int(np.clip(4 * self.depth, 4096, 8192)) // samples)
         self.random = np.random.default_rng(0)
         self.count, self.total = 0, np.zeros(self.depth)
-        self.products = np.zeros((self.depth, self.depth), f32)  # the upper triangle
+        # The upper triangle of the sums of products, in panels of columns.
+        ends = [min(end, self.depth) for end in range(_PANEL, self.depth + _PANEL, _PANEL)]
+        self.panels = [np.zeros((end, (end - 1) % _PANEL + 1), f32) for end in ends]
         self.waiting: list[Array] = []
         self.checks: list[Array] = []
         self.samples = 0
@@ -95,7 +97,7 @@ class PatchCounter:
             return
         self.waiting.append(patches)
         # Updating the matrix takes a trip through all of it, so it waits for enough rows.
-        if sum(map(len, self.waiting)) >= 256:
+        if sum(map(len, self.waiting)) >= max(256, self.depth // 6):
             self._fold()
 
     def _patches(self, seen: Seen) -> Array:
@@ -111,19 +113,21 @@ class PatchCounter:
         self.waiting = []
         self.count += len(rows)
         self.total += rows.sum(0, dtype=f64)
-        for start in range(0, self.depth, _PANEL):
-            end = start + _PANEL
-            self.products[:end, start:end] += rows[:, :end].T @ rows[:, start:end]
+        for panel in self.panels:
+            end, width = panel.shape
+            panel += rows[:, :end].T @ rows[:, end - width : end]
 
     def take(self, centred: bool) -> "Patches | None":
         self._fold()
-        covariance, self.products = self.products, np.zeros((0, 0), f32)
         if not self.count or not sum(map(len, self.checks)):
             return None
         mean = (self.total / self.count * centred).astype(f32)
-        covariance /= self.count
-        for start in range(0, self.depth, _PANEL):
-            covariance[start : start + _PANEL] -= np.outer(mean[start : start + _PANEL], mean)
+        covariance = np.zeros((self.depth, self.depth), f32)
+        while self.panels:
+            panel = self.panels.pop()
+            end, width = panel.shape
+            columns = slice(end - width, end)
+            covariance[:end, columns] = panel / self.count - np.outer(mean[:end], mean[columns])
         return Patches(covariance, self.count, np.concatenate(self.checks) - mean)
 
 
@@ -135,10 +139,16 @@ class Patches:
 
 
 def in_batches(layers: Sequence[Layer], budget: int) -> Iterator[list[Layer]]:
-    """As many layers at a time as have covariances of `budget` bytes."""
+    """As many layers at a time as have counters of `budget` bytes."""
+
+    def size(layer: Layer) -> int:
+        depth: int = layer.filters[0, 0].size
+        # The panels, the rows that wait, and the checks.
+        return 4 * depth * ((depth + _PANEL) // 2 + max(256, depth // 6) + 512)
+
     batch: list[Layer] = []
     for layer in layers:
-        if batch and sum(5 * x.filters[0, 0].size ** 2 for x in (*batch, layer)) > budget:
+        if batch and sum(map(size, (*batch, layer))) > budget:
             yield batch
             batch = []
         batch.append(layer)

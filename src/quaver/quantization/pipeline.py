@@ -16,6 +16,7 @@ from quaver.ops.products import is_narrow, multiply_adds
 from quaver.passes.integer import float_reasons, to_integer
 from quaver.quantization.annotate import Plan
 from quaver.quantization.budget import Search, Trial
+from quaver.quantization.collect import Collector, QuantizationWarning
 from quaver.quantization.config import Config, ConfigError
 from quaver.quantization.layers import Layer
 from quaver.quantization.page import write_report
@@ -25,13 +26,9 @@ from quaver.quantization.quantizer import Quantizer
 from quaver.quantization.report import describe
 from quaver.quantization.safeguard import safeguarded
 from quaver.quantization.samples import Subset, share_to_hold_out, single_samples
-from quaver.quantization.statistics import (
-    QuantizationWarning,
-    Statistics,
-    collect,
-    model_key,
-)
+from quaver.quantization.statistics import Statistics, model_key
 from quaver.quantization.subject import Subject
+from quaver.quantization.survey import Survey
 
 
 def quantize(
@@ -80,9 +77,7 @@ def run(
         feeds = itertools.islice(spooled, len(checks), None)
     if config.has_budget and not checks:
         raise InputError("a budget needs samples to check on, apart from those that calibrate")
-    subject = Subject(graph, config)
-    statistics = _statistics(subject, feeds, bool(reports), progress)
-    quantizer = Quantizer(subject, statistics, progress, for_report=bool(reports))
+    quantizer = _calibrated(Subject(graph, config), feeds, bool(reports), progress)
 
     def realize(layers: Sequence[Layer]) -> Graph:
         return to_integer(quantizer.simulated(quantizer.plan(layers)))
@@ -122,28 +117,32 @@ def check_request(graph: Graph, config: Config, reports: Sequence[Path]) -> None
             )
 
 
-def _statistics(
+def _calibrated(
     subject: Subject,
     feeds: Iterable[Feed] | Statistics | None,
     for_report: bool,
     progress: Progress,
-) -> Statistics | None:
+) -> Quantizer:
     config = subject.config
     if config.needs_no_data and not (config.has_budget or (for_report and feeds)):
-        return None
+        return Quantizer(Survey(subject, Subset(1), progress), None)
+    source: Statistics | Collector
     if isinstance(feeds, Statistics):
         if feeds.model != model_key(subject.original):
             raise QuaverError("the statistics were collected on another model")
-        statistics = feeds
+        source = feeds
     else:
-        histograms = for_report or config.needs_histograms
-        given = () if feeds is None else progress(feeds, "Calibrating")
-        statistics = collect(subject, given, histograms)
-    if not statistics.count:
+        source = Collector(subject, histograms=for_report or config.needs_histograms)
+        source.read(() if feeds is None else progress(feeds, "Calibrating"))
+    if not source.count:
         raise InputError(
             "there are no samples to calibrate on; only calibrator='global' needs none"
         )
-    return statistics
+    survey = Survey(subject, source.samples, progress)
+    judges = for_report or config.has_budget or config.safeguard is not None
+    if (judges or config.corrects) and not config.needs_no_data:
+        survey.measure(source if isinstance(source, Collector) else None)
+    return Quantizer(survey, source.result() if isinstance(source, Collector) else source)
 
 
 def _finished(quantizer: Quantizer, plan: Plan) -> Graph:

@@ -119,22 +119,26 @@ class Subset:
         for sample in samples:
             self.add(sample)
 
-    def add(self, sample: Feed) -> None:
-        name = digest(sample)
+    def add(self, sample: Feed) -> Feed | None:
+        """Returns the sample that is left out, if any: this one, or one that it replaces."""
+        name, dropped = digest(sample), None
         is_full = len(self._spans) >= self.capacity
         if name in self._spans or (is_full and name > max(self._spans)):
-            return
+            return sample
         if is_full:
-            del self._spans[max(self._spans)]
+            dropped = self._read(*self._spans.pop(max(self._spans)))
         self._spans[name] = self._file.seek(0, 2), self._file.write(_encoded(sample))
+        return dropped
+
+    def _read(self, start: int, size: int) -> Feed:
+        self._file.seek(start)
+        return safetensors.numpy.load(self._file.read(size))
 
     def __len__(self) -> int:
         return len(self._spans)
 
     def __iter__(self) -> Iterator[Feed]:
-        for _, (start, size) in sorted(self._spans.items()):
-            self._file.seek(start)
-            yield safetensors.numpy.load(self._file.read(size))
+        return (self._read(*span) for _, span in sorted(self._spans.items()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Subset, (self.capacity, list(self))

@@ -3,8 +3,6 @@
 import hashlib
 import json
 import os
-import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,22 +10,15 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from quaver.errors import InputError, QuaverError
+from quaver.errors import QuaverError
 from quaver.files import replacing
-from quaver.ir import Array, Feed, Graph, Input, Node
-from quaver.ops import Rearrangement
-from quaver.quantization.config import Config
+from quaver.ir import Array, Graph, Node
 from quaver.quantization.histogram import Histogram
-from quaver.quantization.samples import Subset, single_samples
-from quaver.quantization.subject import Subject
+from quaver.quantization.samples import Subset
 from quaver.quantization.tails import KEPT_PEAKS
 
 FORMAT_VERSION = 1
 _KEY = "quaver-statistics"
-
-
-class QuantizationWarning(UserWarning):
-    """Quantizing went on, but the samples or the options deserve a look."""
 
 
 @dataclass(frozen=True)
@@ -129,77 +120,3 @@ def tensor_keys(graph: Graph) -> dict[Node, str]:
 def model_key(graph: Graph) -> str:
     keys = tensor_keys(graph)
     return hashlib.sha256("".join(keys[x] for x in graph.outputs.values()).encode()).hexdigest()
-
-
-def collect_statistics(
-    graph: Graph,
-    feeds: Iterable[Feed],
-    config: Config | None = None,
-    *,
-    histograms: bool = True,
-    threads: int | None = None,
-) -> Statistics:
-    """One pass over the feeds. Percentile, KL and MSE calibration need the `histograms`."""
-    return collect(Subject(graph, config or Config(), threads), feeds, histograms)
-
-
-def collect(subject: Subject, feeds: Iterable[Feed], histograms: bool) -> Statistics:
-    graph, keys = subject.original, tensor_keys(subject.graph)
-    probe, static = subject.static_probe(), set(subject.static)
-    ranges: dict[Node, Range] = {}
-    # A sample that is one short row says little, and costs little.
-    is_row = all(x.rank == 2 and x.dtype.kind == "f" for x in graph.inputs.values())
-    samples, count = Subset(1024 if is_row else 128), 0
-    spoilt: dict[Node, int] = {}  # the first sample in which a tensor is not finite
-    usable: set[Node] = set()
-    for sample in single_samples(graph, feeds):
-        samples.add(sample)
-        inputs = [(node, sample[name]) for name, node in graph.inputs.items()]
-        for node, value in inputs:
-            finite = np.isfinite(value)
-            if not finite.all():
-                spoilt.setdefault(node, count)
-            if finite.any():
-                usable.add(node)
-        for seen in (seen for seen in probe(sample) if seen.node in static):
-            node, ((low, high), is_finite) = seen.node, _range_of(seen.rows)
-            found = Range(low[None], high[None], Histogram.of(seen.rows) if histograms else None)
-            ranges[node] = ranges[node] + found if node in ranges else found
-            if np.isfinite(found.highs).any():
-                usable.add(node)
-            if not is_finite:
-                spoilt.setdefault(node, count)
-        count += 1
-    _report_spoilt(spoilt, usable)
-    return Statistics(model_key(graph), count, samples, {keys[x]: r for x, r in ranges.items()})
-
-
-def tensor_name(node: Node) -> str:
-    while isinstance(node.op, Rearrangement):
-        (node,) = node.inputs
-    return node.op.label if isinstance(node.op, Input) else node.label
-
-
-def _range_of(rows: Array) -> tuple[tuple[Array, Array], bool]:
-    low, high = rows.min(0, initial=np.inf), rows.max(0, initial=-np.inf)
-    if not rows.size or (np.isfinite(low).all() and np.isfinite(high).all()):
-        return (low, high), True
-    finite = np.isfinite(rows)
-    low = rows.min(0, initial=np.inf, where=finite)
-    return (low, rows.max(0, initial=-np.inf, where=finite)), False
-
-
-def _report_spoilt(spoilt: dict[Node, int], usable: set[Node]) -> None:
-    for node, sample in spoilt.items():
-        if node not in usable:
-            raise InputError(
-                f"{tensor_name(node)!r} holds only NaN or infinity, from sample {sample} on; "
-                "check the samples and their preprocessing"
-            )
-    for node, sample in list(spoilt.items())[:1]:
-        warnings.warn(
-            f"{tensor_name(node)!r} holds NaN or infinity in sample {sample}; "
-            "calibration uses the finite values",
-            QuantizationWarning,
-            stacklevel=3,
-        )

@@ -8,7 +8,7 @@ from quaver.ir.graph import in_order
 from quaver.quantization.annotate import annotate
 from quaver.quantization.config import Config
 from quaver.quantization.fields import Field
-from quaver.quantization.layers import choose_layers
+from quaver.quantization.layers import Layer, choose_layers
 from quaver.quantization.prepare import prepare
 from quaver.quantization.probe import Probe
 from quaver.quantization.samples import has_channels
@@ -30,6 +30,10 @@ class Subject:
         # The tensors that need a range, and those that need moments.
         self.static = [node for node in graph.nodes if node in static]
         self.observed = [x for x in graph.nodes if (x in static or x in read) and has_channels(x)]
+
+    def shares_weights(self, layer: Layer) -> bool:
+        readers = self.graph.users[layer.node.inputs[1]]
+        return sum(x.op.key == layer.node.op.key for x in readers) > 1
 
     def _probe(self, tensors: list[Node]) -> Probe:
         return Probe(self.graph, tensors, self.config.tensors_per_pass, self.threads)
