@@ -281,3 +281,8 @@ def test_the_backend_takes_empty_tensors_and_single_nodes():
     assert y.tolist() == [9]
     assert not backend.supports_device("CUDA")
     assert not backend.is_compatible(parse("(float[1] x) => (y) { y = RandomNormalLike(x) }"))
+
+
+def test_an_unnamed_size_is_not_tied_to_a_named_one():
+    model = parse("(float[?] x, float[x_0] z) => (y, w) { y = Relu(x) w = Relu(z) }")
+    agrees(model, {"x": normal(2), "z": normal(5)})

@@ -160,7 +160,7 @@ def test_shapes_constants_duplicates_and_dead_code_fold():
 
 
 @pytest.mark.parametrize(
-    "rounding", ["Floor(q)", "Ceil(q)", "Cast<to=7>(q)", "Mod<fmod=1>(q, one)"]
+    "rounding", ["Floor(q)", "Ceil(q)", "Cast<to=7>(q)", "Mod<fmod=1>(q, one)", "Less(q, one)"]
 )
 @pytest.mark.parametrize(
     "arithmetic",

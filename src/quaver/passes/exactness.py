@@ -1,6 +1,6 @@
-"""Shields the arithmetic whose result is about to be rounded to a whole number.
+"""Shields the arithmetic whose result is about to be rounded, or compared with a threshold.
 
-Algebra may move a float's last bit, and rounding turns that into a whole step: 41 * (1 / 41) is
+Algebra may move a float's last bit, and a rounding turns that into a whole step: 41 * (1 / 41) is
 just under 1. A rule cannot see a node's readers, so such nodes are marked before the rules run.
 """
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from quaver.ir import Graph, Node
 from quaver.ir.rewrite import transform
 from quaver.ops import Cast, Elementwise, Pointwise, Rearrangement
+from quaver.ops.pointwise import FUNCTIONS
 
 _ROUNDINGS = ("floor", "ceil", "round", "float_remainder", "float_modulo")
 _REACH = 8  # operators before a rounding; any further, and a whole network could go unsimplified
@@ -30,8 +31,13 @@ def shielded(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
 def _marked(graph: Graph) -> Graph:
     reach: dict[Node, int] = {}
     for node in reversed(graph.nodes):
-        left = _REACH if _rounds(node) else reach.get(node, 0) - 1
-        if left > 0 and isinstance(node.op, Pointwise | Rearrangement):
+        if _is_stepped(node):
+            left = _REACH
+        elif isinstance(node.op, Pointwise | Rearrangement) and not _is_approximate(node):
+            left = reach.get(node, 0) - 1
+        else:
+            continue
+        if left > 0:
             for operand in node.inputs:
                 if operand.dtype.kind == "f":
                     reach[operand] = max(left, reach.get(operand, 0))
@@ -50,7 +56,16 @@ def _unmarked(original: Node, node: Node) -> Node | None:
     return Elementwise(node.op.function)(*node.inputs, sources=node.sources)
 
 
-def _rounds(node: Node) -> bool:
+def _is_stepped(node: Node) -> bool:
     if isinstance(node.op, Cast):
         return node.dtype.kind in "iu"
-    return isinstance(node.op, Elementwise) and node.op.function in _ROUNDINGS
+    if not isinstance(node.op, Elementwise):
+        return False
+    if FUNCTIONS[node.op.function].predicate:  # a test against 0 survives any positive factor
+        return any(x.value is not None and x.value.any() for x in node.inputs)
+    return node.op.function in _ROUNDINGS
+
+
+def _is_approximate(node: Node) -> bool:
+    """Runtimes differ in the last bit of exp and its like, so no model can count on that bit."""
+    return isinstance(node.op, Elementwise) and FUNCTIONS[node.op.function].library is not None

@@ -1,6 +1,6 @@
 """Turns an ONNX file or model into a simplified graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 
 import numpy as np
@@ -72,12 +72,13 @@ def _convert(model: onnx.ModelProto, shapes: Shapes, constants: Feed, tensors: T
     scope = Scope(Shared(tensors, survey.functions_of(model)), region, survey.opsets_of(model))
     scope.store(model.graph)
     pinned = _pinned_symbols(infos, shapes)
+    named = {dim.dim_param for info in infos for dim in info.type.tensor_type.shape.dim}
     for info in infos:
         element = info.type.tensor_type.elem_type
         if info.name in constants:
             node = build.constant(np.array(constants[info.name]))
         else:
-            shape = _input_shape(info, shapes.get(info.name), pinned)
+            shape = _input_shape(info, shapes.get(info.name), pinned, named)
             node = build.placeholder(info.name, shape, stored_dtype(element))
             region.inputs.append(node)
         scope.values[info.name] = region.fold(build.cast(node, element_dtype(element)))
@@ -122,8 +123,15 @@ def _pinned_symbols(infos: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> dic
     }
 
 
+def _unnamed(wish: str, named: Set[str]) -> Dim:
+    """A size that the model leaves open is tied to none that it names."""
+    while wish in named:
+        wish += "_"
+    return symbol(wish)
+
+
 def _input_shape(
-    info: onnx.ValueInfoProto, asked: Pinned | None, pinned: Mapping[str, Dim]
+    info: onnx.ValueInfoProto, asked: Pinned | None, pinned: Mapping[str, Dim], named: Set[str]
 ) -> list[Dim]:
     tensor = info.type.tensor_type
     if not tensor.HasField("shape") and asked is None:
@@ -131,7 +139,7 @@ def _input_shape(
     rank = len(tensor.shape.dim if asked is None else asked)
     if tensor.HasField("shape") and rank != len(tensor.shape.dim):
         raise ModelError(f"input {info.name!r} has {len(tensor.shape.dim)} axes, not {rank}")
-    shape: list[Dim] = [symbol(f"{info.name}_{axis}") for axis in range(rank)]
+    shape: list[Dim] = [_unnamed(f"{info.name}_{axis}", named) for axis in range(rank)]
     for axis, dim in enumerate(tensor.shape.dim):
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             shape[axis] = dim.dim_value
