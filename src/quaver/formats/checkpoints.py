@@ -18,7 +18,7 @@ def read_pretrained(folder: Path) -> Graph:
     """The batch size and a text's length stay free; a picture has its preprocessor's size."""
     settings = read_json(folder / "config.json")
     _refuse_unsupported(folder, settings)
-    require("torch", "transformers", purpose=f"{folder} has no ONNX file, so loading it")
+    require("torch", "transformers", purpose="the model has no ONNX file, so loading it")
     # sentence-transformers pools the bare encoder's tokens, whichever class the config names.
     modules = folder / "modules.json"
     is_pooled = modules.exists() and b"Pooling" in modules.read_bytes()
