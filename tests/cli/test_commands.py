@@ -56,6 +56,12 @@ def test_help_imports_nothing_heavy():
     assert done.stdout.splitlines()[-1] == b"set()"
 
 
+def test_importing_the_package_is_enough_to_reach_its_parts():
+    script = "import quaver; quaver.quantization.Field, quaver.session.NodeArg, quaver.cluster.tune"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 0
+
+
 def test_every_data_option_has_a_flag():
     assert {x.name for x in fields(DataOptions)} == {"path", *(x.name for x in fields(Options))}
 
@@ -116,8 +122,9 @@ def test_labels_that_are_named_must_be_one_for_each_sample(quaver):
 
 def test_hold_out_counts_samples_when_the_model_fixes_its_batch(quaver):
     np.savez("many.npz", x=np.random.default_rng(0).standard_normal((24, 3), np.float32))
-    code, out, _ = quaver("quantize exact.onnx --shape x=8,3 --data many.npz --hold-out 5 -o q.qvr")
-    assert code == 0 and "on 5 held-out samples" in out
+    line = "quantize rough.onnx --data many.npz --hold-out 5 --calibrator global -o q.qvr"
+    free, fixed = (quaver(line + shape)[1].splitlines()[3] for shape in ("", " --shape x=8,3"))
+    assert fixed == free and "dB on 5 held-out samples" in fixed
 
 
 def test_with_statistics_all_the_samples_may_be_held_out(quaver):

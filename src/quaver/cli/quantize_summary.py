@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from quaver.cli.console import one_line, progress, track
+from quaver.cli.console import one_line, progress
 from quaver.data import Dataset
 from quaver.data.synthetic import synthetic_feed
-from quaver.evaluate.fidelity import fidelity
+from quaver.evaluate.fidelity import Fidelity
 from quaver.ir import Graph
 from quaver.quantization.pipeline import Outcome
 from quaver.runtime.engine import Engine, compile
@@ -44,7 +44,12 @@ def _latency(before: Engine, after: Engine, checks: Dataset | None) -> str:
 def _fidelity(graph: Graph, before: Engine, after: Engine, checks: Dataset | None) -> str:
     if not checks:
         return "not measured: no samples were held out"
-    parts = fidelity(graph, track(checks, "Checking"), before.run, after.run).parts
+    measured = Fidelity(graph)
+    with progress("Checking", len(checks)) as advance:
+        for batch in checks.batches(1):
+            measured.add(batch.feed, before.run(batch.feed), after.run(batch.feed), batch.count)
+            advance(len(batch.indices))
+    parts = measured.parts
     worst = min(parts, key=parts.__getitem__)
     which = f" (worst: {worst})" if len(parts) > 1 else ""
     return f"{parts[worst]:.1f} dB on {len(checks)} held-out samples{which}"
