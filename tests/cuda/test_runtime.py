@@ -119,7 +119,7 @@ def test_refusals(target, options, complaint):
 
 def test_without_the_extra():
     with mock.patch.dict(sys.modules, {"cuda.bindings": None}):
-        with pytest.raises(QuaverError, match=r"pip install 'quaver\[cuda\]'"):
+        with pytest.raises(QuaverError, match="its `cuda` extra"):
             compiled(two_steps())
 
 

@@ -130,6 +130,19 @@ def test_padding_an_input_whose_channels_are_named():
     assert_exact(*padded_convolution(filters, 77, "channels"))
 
 
+def test_products_over_frames_that_only_a_long_signal_has():
+    """At the sizes that the heuristics assume, this signal would have no frame at all."""
+    rng = np.random.default_rng(0)
+    x = build.placeholder("x", [1, "samples", 1])
+    filters, weights = (rng.normal(size=s).astype("f4") for s in ((256, 400, 1), (256, 256)))
+    frames = Conv(Window.of([400], [320]))(x, build.constant(filters))
+    outputs = {
+        "as rows": MatMul()(frames, build.constant(weights)),
+        "as depth": MatMul()(build.transpose(frames, [0, 2, 1]), frames),
+    }
+    assert_close(Graph.of([x], outputs), {"x": rng.normal(size=(1, 1500, 1)).astype("f4")})
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_trained_looking_weights_that_break_the_bound(seed):
     rng = np.random.default_rng(seed)

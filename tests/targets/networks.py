@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+from kernel_cases import extreme
 from models import normal
 
 import quaver
@@ -57,22 +58,15 @@ def transformer():
     return quaver.quantize(graph, [tokens(2, 20, seed) for seed in range(4)], quaver.Config())
 
 
-def _extreme(rng, shape, dtype):
-    limits = np.iinfo(dtype)
-    values = rng.integers(limits.min, limits.max, shape, endpoint=True)
-    edges = rng.choice([limits.min, limits.max], shape)
-    return np.where(rng.random(shape) < 0.5, edges, values).astype(dtype)
-
-
 def products():
     """A graph and a feed, with extreme values and ragged edges for each of a target's dots."""
     rng = np.random.default_rng(0)
-    feed = {t: _extreme(rng, (23, 299), t) for t in ("u1", "i1")}
+    feed = {t: extreme(rng, (23, 299), t) for t in ("u1", "i1")}
     feed["u1"][0], feed["u1"][1], feed["i1"][0] = 255, 0, -128
     feed["f4"] = rng.integers(-9, 9, (23, 299)).astype("f4")  # whole numbers keep sums exact
     unsigned = build.placeholder("u1", ["rows", 299], np.dtype("u1"))
     signed, real = (build.placeholder(t, [23, 299], np.dtype(t)) for t in ("i1", "f4"))
-    full = _extreme(rng, (299, 135), "i1")
+    full = extreme(rng, (299, 135), "i1")
     bounded = np.int8(16) * rng.choice(np.int8([-1, 1]), (299, 17))
     bounded[:, 0], bounded[:, 1] = 16, -16  # every group is exactly at the bound
     outputs = {

@@ -17,11 +17,11 @@ def checked_inputs(device: Device, declared: Declared, feed: Feed) -> list[Tenso
     """In the model's order. Those that are on the device stay there."""
     borrowed = {}
     if isinstance(feed, Mapping):
+        feed = dict(feed)
         for name in (name for name in declared if name in feed):
             if tensor := device.borrow(feed[name], f"input {name!r}", declared[name].dtype):
                 borrowed[name] = tensor
-        # The usual checks see an empty array in the place of each.
-        feed = {**feed, **{name: np.empty(0, declared[name].dtype) for name in borrowed}}
+                feed[name] = np.empty(0, declared[name].dtype)  # for the usual checks to see
     arrays = feeds.gather_inputs(declared, feed)
     return [borrowed.get(name, array) for name, array in zip(declared, arrays)]
 

@@ -60,7 +60,7 @@ def bindings() -> Any:
         from cuda.bindings import driver
     except ImportError as error:
         raise QuaverError(
-            f"target 'cuda' needs cuda-bindings ({error}); run: pip install 'quaver[cuda]'"
+            f"target 'cuda' needs cuda-bindings ({error}); install Quaver with its `cuda` extra"
         ) from None
     return driver
 
