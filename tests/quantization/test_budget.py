@@ -2,12 +2,13 @@ import itertools
 
 import numpy as np
 import pytest
-from small_models import Net, fidelity, graph_of
+from small_models import Net, encoder, fidelity, graph_of, padded, sentences
 
 import quaver
 from quaver import Config, quantize
-from quaver.ops import build
+from quaver.ops import Gather, build
 from quaver.quantization import BudgetError, QuantizationWarning, budget
+from quaver.quantization.recombine import spliced_samples
 
 
 def chain():
@@ -89,3 +90,27 @@ def test_a_small_part_of_an_output_counts():
     assert fidelity(graph, quantize(graph, feeds), feeds) > 100
     with pytest.raises(BudgetError):
         quantize(graph, feeds, Config(min_fidelity=70))
+
+
+def test_a_budget_checked_on_easy_text_also_holds_on_ambiguous_text():
+    net, ids = Net(), build.placeholder("ids", ["batch", "length"], np.dtype("int64"))
+    mood = np.repeat([1, -1], 50)[:, None] * net.normal(32) * 10
+    words = Gather(0)(build.constant(mood + net.normal(100, 32), "f"), ids, sources=("table",))
+    graph = graph_of(ids, net.dense(build.reduce("mean", words, [1], keep=False), 8))
+    sure = [{"ids": net.random.integers(0, 50, (1, 8)) + 50 * (n % 2)} for n in range(40)]
+    unsure = [{"ids": net.random.integers(0, 100, (1, 8))} for _ in range(40)]
+    default = quantize(graph, sure[8:], Config(**PLAIN))
+    least = fidelity(graph, default, sure[:8]) - 2.1
+    assert fidelity(graph, default, unsure) < least
+    result = quantize(graph, sure[8:], Config(min_fidelity=least, **PLAIN), checks=sure[:8])
+    assert fidelity(graph, result, unsure) >= least
+
+
+def test_a_splice_of_padded_sentences_has_no_padding_inside():
+    samples = [padded([feed], 16) for feed in sentences([3, 14, 9])]
+    spliced = spliced_samples(encoder(length=16), samples)
+    assert len({feed["input_ids"].tobytes() for feed in [*samples, *spliced]}) == 9
+    for feed in spliced:
+        (mask,) = feed["attention_mask"]
+        assert len(mask) == 16 and (np.diff(mask) <= 0).all()
+    assert spliced_samples(GRAPH, FEEDS) == []

@@ -11,8 +11,8 @@ from quaver.ops import Quantize, build
 from quaver.quantization import QuantizationWarning, Statistics, collect_statistics, statistics
 from quaver.quantization.calibrators import kl_divergence, least_squares, percentile
 from quaver.quantization.histogram import Histogram
-from quaver.quantization.lengthen import long_samples
 from quaver.quantization.probe import Probe
+from quaver.quantization.recombine import long_samples
 
 BIN = 2**-7
 

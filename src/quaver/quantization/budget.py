@@ -13,12 +13,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quaver.errors import QuaverError
-from quaver.evaluate.fidelity import Energies, Fidelity
+from quaver.evaluate.fidelity import Energies, Fidelity, fidelity
 from quaver.ir import Array, Feed, Graph, dims
 from quaver.quantization.layers import KEPT_FLOAT, Layer
 from quaver.quantization.precisions import PRECISIONS
 from quaver.quantization.probe import runner
 from quaver.quantization.quantizer import Quantizer
+from quaver.quantization.recombine import spliced_samples
 from quaver.quantization.safeguard import decibels, layer_error
 from quaver.quantization.sensitivity import sensitivities, work_of
 
@@ -35,7 +36,7 @@ class BudgetError(QuaverError):
 class Trial:
     layers: Sequence[Layer]
     fidelity: float
-    margin: float  # about the sampling error of the fidelity
+    assured: float  # the fidelity that other samples are likely to have at least
     drop: float | None
     met: bool
     timed_out: bool = False
@@ -64,6 +65,8 @@ class Search:
         self.quantizer, self.config, self.layers = quantizer, quantizer.config, layers
         self.realize, self.checks, self.deadline = realize, checks, deadline
         self.run_float = runner(quantizer.graph)
+        wants_fidelity = self.config.min_fidelity is not None
+        self.splices = spliced_samples(quantizer.graph, checks) if wants_fidelity else []
         self.float_score = self._score(self.run_float)
         self.sensitivities: dict[str, float] = {}
 
@@ -109,23 +112,34 @@ class Search:
     def _is_safe(self, trial: Trial) -> bool:
         """Met with room to spare, so that other samples are likely to meet it too."""
         least = self.config.min_fidelity
-        return trial.met and (least is None or trial.fidelity - trial.margin >= least)
+        return trial.met and (least is None or trial.assured >= least)
 
     def _guess(
         self, predicted: Array, last: int, trial: Trial, low: int, high: int, tries: int
     ) -> int:
         least = self.config.min_fidelity
-        is_known = math.isfinite(trial.fidelity) and math.isfinite(predicted[last])
+        is_known = math.isfinite(trial.assured) and math.isfinite(predicted[last])
         if least is None or self.config.max_drop is not None or tries > 4 or not is_known:
             return (low + high) // 2
-        needed = predicted[last] + least + trial.margin - trial.fidelity
+        needed = predicted[last] + least - trial.assured
         guess = int(np.searchsorted(predicted, needed + (-0.1 if last == high else 0.1)))
         return int(np.clip(guess, low + 1, high - 1))
 
     def _try(self, layers: Sequence[Layer]) -> Trial:
-        run, total = runner(self.realize(layers)), Energies()
-        parts = [Fidelity(self.quantizer.graph) for _ in range(8)]
-        for index, feed in enumerate(self.quantizer.progress(self.checks, "Checking a mix")):
+        run, config = runner(self.realize(layers)), self.config
+        measured, assured = self._fidelity(run, self.checks)
+        if self.splices:
+            assured = min(assured, self._fidelity(run, self.splices)[0])
+        score = self._score(run)
+        drop = None if score is None or self.float_score is None else self.float_score - score
+        met = config.min_fidelity is None or measured >= config.min_fidelity
+        met = met and (drop is None or config.max_drop is None or drop <= config.max_drop + 1e-9)
+        return Trial(layers, measured, assured, drop, met)
+
+    def _fidelity(self, run: Callable[[Feed], Feed], feeds: Iterable[Feed]) -> tuple[float, float]:
+        """In dB, and the same less about twice its sampling error."""
+        parts, total = [Fidelity(self.quantizer.graph) for _ in range(8)], Energies()
+        for index, feed in enumerate(self.quantizer.progress(feeds, "Checking a mix")):
             parts[index % len(parts)].add(feed, self.run_float(feed), run(feed))
         for part in parts:
             total.merge(part)
@@ -134,17 +148,14 @@ class Search:
         if 0 < sum(noises) < math.inf:
             spread = np.std(noises) / np.mean(noises) / math.sqrt(max(len(noises) - 1, 1))
             margin = min(10 * math.log10(1 + 2 * spread), _MOST_MARGIN)
-        score, config = self._score(run), self.config
-        drop = None if score is None or self.float_score is None else self.float_score - score
-        met = config.min_fidelity is None or total.decibels >= config.min_fidelity
-        met = met and (drop is None or config.max_drop is None or drop <= config.max_drop + 1e-9)
-        return Trial(layers, total.decibels, margin, drop, met)
+        return total.decibels, total.decibels - margin
 
     def _steps(self) -> list[_Step]:
         """Every worthwhile step, best first."""
         quantizer, now = self.quantizer, time.monotonic()
         plan = quantizer.plan(self.layers)
-        self.sensitivities = sensitivities(quantizer, plan, now + (self.deadline - now) / 2)
+        halfway = now + (self.deadline - now) / 2
+        self.sensitivities = sensitivities(quantizer, plan, halfway, self._hardest_first())
         free = [x for x in plan.layers.values() if not x.is_float and not x.is_pinned]
         own_errors = {p: self._own_errors(free, p) for p in PRECISIONS if p != "float"}
         work, steps = work_of(quantizer), []
@@ -165,6 +176,15 @@ class Search:
                 )
             steps += _ladder(layer, noises, size + 1)
         return sorted(steps, key=lambda step: -step.noise / step.cost)
+
+    def _hardest_first(self) -> list[Feed]:
+        """The splices. A few of them have most of the error, so those should rank the layers."""
+        if not self.splices:
+            return []
+        graph, run = self.quantizer.graph, runner(self.realize(self.layers))
+        return sorted(
+            self.splices, key=lambda x: fidelity(graph, [x], self.run_float, run).decibels
+        )
 
     def _own_errors(self, layers: Sequence[Layer], precision: str) -> dict[str, float]:
         changed = {x.name: replace(x, precision=precision) for x in layers}

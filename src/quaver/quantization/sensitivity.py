@@ -6,11 +6,12 @@ One graph holds every layer in both forms, behind switches, so nothing is compil
 import itertools
 import math
 import time
+from collections.abc import Sequence
 
 import numpy as np
 
 from quaver.evaluate.fidelity import Fidelity
-from quaver.ir import Graph, Node, dims
+from quaver.ir import Feed, Graph, Node, dims
 from quaver.ir.feeds import bind_sizes
 from quaver.ir.rewrite import transform
 from quaver.ir.types import boolean
@@ -40,15 +41,20 @@ def work_of(quantizer: Quantizer) -> dict[Node, float]:
     return {x: float(np.mean([dims.evaluate(n, s) for s in sizes])) for x, n in counts.items()}
 
 
-def sensitivities(quantizer: Quantizer, plan: Plan, deadline: float = math.inf) -> dict[str, float]:
-    """Noise over signal in the worst output. Layers that the deadline cuts off are left out."""
+def sensitivities(
+    quantizer: Quantizer, plan: Plan, deadline: float = math.inf, feeds: Sequence[Feed] = ()
+) -> dict[str, float]:
+    """Noise over signal in the worst output, on the first few feeds or else kept samples.
+
+    Layers that the deadline cuts off are left out.
+    """
     assert quantizer.statistics is not None
     layers = [layer for layer in plan.layers.values() if not layer.is_float]
     if not layers:
         return {}
     run = runner(_with_switches(quantizer, plan, layers))
     count = int(np.clip(_WORK / (len(layers) * sum(work_of(quantizer).values()) + 1), 2, 16))
-    samples = list(itertools.islice(quantizer.statistics.samples, count))
+    samples = list(itertools.islice(feeds or quantizer.statistics.samples, count))
     expected = {}
     found: dict[str, Fidelity] = {}
     trials = list(itertools.product(range(len(samples)), range(len(layers))))

@@ -9,9 +9,9 @@ from quaver.quantization import feedback
 from quaver.quantization.annotate import Plan
 from quaver.quantization.collect import Collector
 from quaver.quantization.layers import Layer
-from quaver.quantization.lengthen import long_samples
 from quaver.quantization.observe import MomentCounter, Moments, PatchCounter, Patches, in_batches
 from quaver.quantization.probe import Progress
+from quaver.quantization.recombine import long_samples
 from quaver.quantization.samples import Subset
 from quaver.quantization.subject import Subject
 
