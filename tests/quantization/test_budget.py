@@ -99,10 +99,11 @@ def test_a_budget_checked_on_easy_text_also_holds_on_ambiguous_text():
     graph = graph_of(ids, net.dense(build.reduce("mean", words, [1], keep=False), 8))
     sure = [{"ids": net.random.integers(0, 50, (1, 8)) + 50 * (n % 2)} for n in range(40)]
     unsure = [{"ids": net.random.integers(0, 100, (1, 8))} for _ in range(40)]
-    default = quantize(graph, sure[8:], Config(**PLAIN))
-    least = fidelity(graph, default, sure[:8]) - 2.1
+    options = {"mix": {"dense": "int16"}, **PLAIN}
+    default = quantize(graph, sure[16:], Config(**options))
+    least = fidelity(graph, default, sure[:16]) - 1.5
     assert fidelity(graph, default, unsure) < least
-    result = quantize(graph, sure[8:], Config(min_fidelity=least, **PLAIN), checks=sure[:8])
+    result = quantize(graph, sure[16:], Config(min_fidelity=least, **options), checks=sure[:16])
     assert fidelity(graph, result, unsure) >= least
 
 
