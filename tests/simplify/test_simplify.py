@@ -215,3 +215,21 @@ def test_bodies_are_simplified_too():
         {"x": normal(4), "flag": np.array(True)},
     )
     assert census(graph.outputs["y"].op.then) == {"gelu": 1}
+
+
+@pytest.mark.parametrize(
+    ("readers", "expected"),
+    [
+        ("s = Div(c, root2) e = Erf(s) g = Add(e, one) p = Mul(c, g) y = Mul(p, half)", {"gelu"}),
+        ("s = Mul(c, three) r = Relu(s) y = Add(r, c)", {"mul", "Clip"}),
+        ("r = Relu(c) s = Mul(c, three) y = Add(r, s)", {"mul", "Clip"}),
+    ],
+)
+def test_a_convolution_with_two_readers_is_computed_once(readers, expected):
+    graph = simplified(
+        f"c = Conv(x, filters, shift) {readers}",
+        "float[1, 4, 5, 5] x",
+        {"x": normal(1, 4, 5, 5)},
+        filters=normal(8, 4, 3, 3),
+    )
+    assert census(graph)["Conv"] == 1 and expected <= set(census(graph))

@@ -62,6 +62,7 @@ class Rewriter:
                         f"{node.label} from {node.type} to {replacement.type}"
                     )
                 self.changed = True
+                self._count_bypasses(node)
                 self._depth += 1
                 (result,) = self.visit([replacement], node.sources)
                 self._depth -= 1
@@ -70,6 +71,13 @@ class Rewriter:
         self._shared[key] = result
         self._normal.setdefault(node, result)  # also keeps alive the arrays that `key` names by id
         return result
+
+    def _count_bypasses(self, replaced: Node) -> None:
+        """A replacement may reach past an operand that others still read, such as a transpose.
+        What lies beyond then has one more reader. The next round counts exactly again."""
+        for operand in replaced.inputs:
+            if self.uses[operand] > 1:
+                self.uses.update(operand.inputs)
 
 
 def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
