@@ -315,3 +315,14 @@ def test_a_split_that_would_leave_rows_out_is_refused():
     graph = agrees(model, {"in0": X[:2]})
     with pytest.raises(quaver.QuaverError, match="d0 = 3"):
         quaver.compile(graph, cache=False).run(feed)
+
+
+@pytest.mark.parametrize("operator", ["AveragePool", "MaxPool"])
+def test_a_partial_window_far_larger_than_the_image_pools_all_of_it(operator):
+    feed, window = {"x": normal(2, 3, 7, 5)}, [1280, 1280]
+    counting = {"count_include_pad": 1} if operator == "AveragePool" else {}
+    node = helper.make_node(
+        operator, ["x"], ["y"], kernel_shape=window, strides=window, ceil_mode=1, **counting
+    )
+    model = onnx_model([node], {"x": feed["x"]}, ["y"], opset=19)
+    assert_same(oracle(model, feed), quaver.interpret(import_model(model), feed), 1e-5)

@@ -8,7 +8,7 @@ from quaver.errors import ModelError
 from quaver.formats import composites
 from quaver.formats.onnx.layers import Ints, sliding_window
 from quaver.formats.onnx.registry import Call, converts, known_dims, known_ints, run_time_dims
-from quaver.ir import Checks, Node, Shape, dims
+from quaver.ir import Checks, Dim, Node, Shape, dims
 from quaver.ir.types import i64
 from quaver.ops import Pad, Pool, Scatter, Slice, Window, build
 
@@ -21,6 +21,11 @@ def _rounded_up(window: Window, image: Shape) -> Window:
         last = (start + dims.minimum(window.after[axis] - reach + stride, 0) - 1) // stride
         after.append(last * stride + reach - start)
     return replace(window, after=tuple(after))
+
+
+def _without_overhang(size: int, stride: int, length: Dim) -> int:
+    """Some models pool globally with one partial window that is far larger than the image."""
+    return length if isinstance(length, int) and length < size < length + stride else size
 
 
 def _root(sums: Node, p: int) -> Node:
@@ -47,6 +52,9 @@ def pool(
     strides: Ints = None,
 ) -> list[Node]:
     image = x.shape[2:]
+    is_plain = not any(pads or ()) and max(dilations or [1]) == 1 and auto_pad == "NOTSET"
+    if ceil_mode and is_plain and len(kernel_shape) == len(image) == len(strides or ()):
+        kernel_shape = list(map(_without_overhang, kernel_shape, strides or (), image))
     given = sliding_window(image, kernel_shape, strides, dilations, pads, auto_pad)
     window = _rounded_up(given, image) if ceil_mode and not auto_pad.startswith("SAME") else given
     x = build.channels_last(x)
