@@ -96,7 +96,7 @@ class _Attention:
         # Lanes past the last query repeat it; their results are not stored.
         rows = [first + k.smaller(lane, count - 1) for lane in range(block)]
         queries = k.scratch(f32, self.width * block)
-        _turn_queries(k, queries, self._reader(self.query), head, rows, self.width)
+        _turn(k, queries, self._reader(self.query), head, rows, self.width)
 
         scores = Matrix(k.scratch(f32, self.key_count * block), block)
         for row, height in tiling.row_tiles(k, keys):
@@ -116,13 +116,16 @@ class _Attention:
     def _exponentiate(self, scores: Matrix, keys: Index, head: Index, rows: list[Index]) -> Value:
         """Replaces the scores by the softmax's numerators, and returns each query's sum."""
         k, block = self.k, len(rows)
+        if self.bias and not self.masks_keys:
+            biases = Matrix(k.scratch(f32, self.key_count * block), block)
+            _turn(k, biases.base, self.bias, head, rows, self.key_count)
         peak = k.variable(k.constant(-math.inf, f32, block))
         for key in k.range(keys):
             score = scores.at(key).load(block) * self.op.scale
             if self.masks_keys:
                 score = score + (self.key_biases + key).load()
             elif self.bias:
-                score = score + k.vector([self.bias.load([head, row, key]) for row in rows])
+                score = score + biases.at(key).load(block)
             scores.at(key).store(score)
             peak.set(k.maximum(score, peak.get()))
         total = k.variable(k.constant(0, f32, block))
@@ -157,7 +160,7 @@ class _Attention:
                 writer.store([head, first + row, column], turned.at(row, column).load(lanes))
 
 
-def _turn_queries(
+def _turn(
     k: Kernel, to: Pointer, source: Reader, head: Index, rows: list[Index], width: Dim
 ) -> None:
     """to[column][lane] = source[head, rows[lane], column]"""
