@@ -91,7 +91,9 @@ def tanh(m: Arithmetic, x: Value) -> Value:
 
 
 def sigmoid(m: Arithmetic, x: Value) -> Value:
-    return 1.0 / (1.0 + exp(m, -x))
+    """One power of two suffices here: it overflows only where the result would be denormal."""
+    mantissa, bits = _split_exp(m, clamp(m, -x, -87.0, 89.0))
+    return 1.0 / m.fma(mantissa, m.reinterpret((bits + 127) << 23, f32), 1.0)
 
 
 def gelu(m: Arithmetic, x: Value) -> Value:
