@@ -233,3 +233,13 @@ def test_a_convolution_with_two_readers_is_computed_once(readers, expected):
         filters=normal(8, 4, 3, 3),
     )
     assert census(graph)["Conv"] == 1 and expected <= set(census(graph))
+
+
+def test_an_activation_between_two_gemms_stays_flat():
+    graph = simplified(
+        "s = Shape(x) f = Reshape(x, rows) a = Gemm(f, w) u = Reshape(a, s) r = Tanh(u)"
+        " g = Reshape(r, rows) y = Gemm(g, w)",
+        rows=[-1, 8],
+        w=normal(8, 8),
+    )
+    assert census(graph) == {"Reshape": 1, "MatMul": 2, "tanh": 1}

@@ -13,9 +13,11 @@ from quaver.ir.rewrite import Rule, Uses
 from quaver.ops import (
     Affine,
     Broadcast,
+    Clip,
     Concat,
     Conv,
     Dequantize,
+    Elementwise,
     Gather,
     Iota,
     Pad,
@@ -94,6 +96,18 @@ def transpose_between_reshapes(node: Node, uses: Uses) -> Node | None:
         return None
     turned = build.move_axis(x, -1, -2)
     return turned if turned.shape == node.shape else None
+
+
+def function_between_reshapes(node: Node, uses: Uses) -> Node | None:
+    """Between two Gemms, an activation on the flat rows can join the kernel of either."""
+    if not isinstance(node.op, Reshape) or not isinstance(node.inputs[0].op, Elementwise | Clip):
+        return None
+    (function,) = node.inputs
+    unfolded, *others = function.inputs
+    if others or uses[function] > 1 or not isinstance(unfolded.op, Reshape):
+        return None
+    (flat,) = unfolded.inputs
+    return function.with_inputs(flat) if flat.shape == node.shape else None
 
 
 def _extent(x: Node, axes: list[int]) -> dims.Dim:
@@ -227,6 +241,7 @@ LAYOUT: list[Rule] = [
     drop_idle_movement,
     merge_movement,
     transpose_between_reshapes,
+    function_between_reshapes,
     reshape_under_transpose,
     gather_as_slice,
     sink_transpose,
