@@ -26,6 +26,7 @@ from quaver.quantization.sensitivity import sensitivities, work_of
 _TABLE_COST = 0.5  # a float table takes no longer, but its size counts for this much a weight
 _CLOSE_ENOUGH = 0.015  # of the cost: the search ends when it could save no more
 _MOST_MARGIN = 2.0  # dB
+_MOST_SPLICE_MARGIN = 1.0  # splices are harder than real text already
 
 
 class BudgetError(QuaverError):
@@ -127,9 +128,11 @@ class Search:
 
     def _try(self, layers: Sequence[Layer]) -> Trial:
         run, config = runner(self.realize(layers)), self.config
-        measured, assured = self._fidelity(run, self.checks)
+        measured, margin = self._fidelity(run, self.checks)
+        assured = measured - min(margin, _MOST_MARGIN)
         if self.splices:
-            assured = min(assured, self._fidelity(run, self.splices)[0])
+            on_splices, margin = self._fidelity(run, self.splices)
+            assured = min(assured, on_splices - min(margin, _MOST_SPLICE_MARGIN))
         score = self._score(run)
         drop = None if score is None or self.float_score is None else self.float_score - score
         met = config.min_fidelity is None or measured >= config.min_fidelity
@@ -137,7 +140,7 @@ class Search:
         return Trial(layers, measured, assured, drop, met)
 
     def _fidelity(self, run: Callable[[Feed], Feed], feeds: Iterable[Feed]) -> tuple[float, float]:
-        """In dB, and the same less about twice its sampling error."""
+        """In dB, with about twice its sampling error."""
         parts, total = [Fidelity(self.quantizer.graph) for _ in range(8)], Energies()
         for index, feed in enumerate(self.quantizer.progress(feeds, "Checking a mix")):
             parts[index % len(parts)].add(feed, self.run_float(feed), run(feed))
@@ -147,8 +150,8 @@ class Search:
         margin = 0.0
         if 0 < sum(noises) < math.inf:
             spread = np.std(noises) / np.mean(noises) / math.sqrt(max(len(noises) - 1, 1))
-            margin = min(10 * math.log10(1 + 2 * spread), _MOST_MARGIN)
-        return total.decibels, total.decibels - margin
+            margin = 10 * math.log10(1 + 2 * spread)
+        return total.decibels, margin
 
     def _steps(self) -> list[_Step]:
         """Every worthwhile step, best first."""
