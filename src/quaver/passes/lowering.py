@@ -16,11 +16,12 @@ from quaver.ops.interpreter import evaluate
 from quaver.ops.movement import replaced
 from quaver.ops.quantized import round_to_int, saturate
 from quaver.passes import match
+from quaver.passes.phases import split_by_phase
 from quaver.passes.positions import slice_early
 
 
 def lower(graph: Graph) -> Graph:
-    rules = [pad_as_concat, reduce_adjacent_axes, expand_weights, clamp_once]
+    rules = [pad_as_concat, reduce_adjacent_axes, expand_weights, split_by_phase, clamp_once]
     return rewrite(slice_early(graph), rules)
 
 

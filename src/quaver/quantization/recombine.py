@@ -37,7 +37,8 @@ def spliced_samples(graph: Graph, samples: Iterable[Feed]) -> list[Feed]:
     real = [
         padding.tokens(x).get(length, np.ones((1, n))).sum(1).min() for x, n in zip(parts, sizes)
     ]
-    spliced, tokens = [], 0
+    spliced: list[Feed] = []
+    tokens = 0
     for distance, first in itertools.product(range(1, len(parts)), range(len(parts))):
         if len(spliced) == _SPLICES or tokens >= _SPLICED_TOKENS:
             break
