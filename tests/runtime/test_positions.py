@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 from models import normal
-from transformer import transformer
+from transformer import sentences, transformer
 
 import quaver
 from quaver.formats.onnx import import_model
 from quaver.ir import Graph, verify
 from quaver.ops import Attention, MatMul, Slice, Softmax, build
+from quaver.passes.integer import products
 from quaver.passes.positions import LiveTokens, find_dead_tokens, slice_early
+from quaver.quantization import precisions
 
 SIDE = 4  # of every axis, so that no mix-up of axes is caught by its size
 
@@ -31,6 +33,8 @@ def random_graph(random):
         lambda: build.reshape(build.apply("abs", build.reshape(recent(), [SIDE, 2, 8])), x.shape),
         lambda: build.reshape(Softmax()(build.reshape(recent(), [SIDE**2, SIDE])), x.shape),
         lambda: Softmax()(recent()),
+        lambda: build.add(recent(), build.reduce("max", recent(), [int(random.integers(3))])),
+        lambda: build.add(recent(), Slice(int(random.integers(3)), 2, 1)(recent())),
         lambda: MatMul()(recent(), recent()),
         lambda: MatMul()(recent(), build.constant(normal(SIDE, SIDE))),
         lambda: MatMul()(build.constant(normal(SIDE, SIDE)), recent()),
@@ -74,6 +78,22 @@ def test_a_classifiers_last_layer_runs_on_one_token():
     assert sorted(tokens) == ["1"] * 3 + ["length"] * 7  # the last keys and values stay whole
     live, region = find_dead_tokens(graph)
     assert live.op.kept == 1 and len(dense_layers(region)) == 7
+
+
+@pytest.mark.parametrize("precision", ["int16", "int8-blocks"])
+def test_finer_precisions_skip_padding_too(precision, monkeypatch):
+    monkeypatch.setattr(precisions, "_BLOCK_SIZES", (16,))
+    monkeypatch.setattr(products, "_SHORTEST_PIECE", 16)
+    graph = import_model(transformer(classifier=True))
+    config = quaver.Config(mix={"*": precision})
+    graph = quaver.quantize(graph, [sentences(9, seed=seed) for seed in range(4)], config)
+    sliced = slice_early(graph)
+    whole = [x for x in dense_layers(sliced.nodes) if x.shape[1] != 1]
+    assert len(whole) == (7 if precision == "int16" else 14)
+    assert set(whole) <= set(find_dead_tokens(sliced)[1])
+    engine, feed = quaver.compile(graph), sentences(5, 21, 2)
+    alone = {name: array[:1, :5] for name, array in feed.items()}
+    assert engine.run(feed)["y"][:1].tobytes() == engine.run(alone)["y"].tobytes()
 
 
 def test_an_encoder_skips_only_its_keys_and_values():

@@ -10,7 +10,7 @@ import numpy as np
 
 from quaver.ir import Array, Arrays, Checks, Graph, Node, Op, Result, Sizes, TensorType, Types, dims
 from quaver.ir.types import i32
-from quaver.ops import Attention, MatMul, Pointwise, QuantizeRows, Reshape, Slice, Transpose
+from quaver.ops import Attention, MatMul, Pointwise, QuantizeRows, Reduce, Reshape, Slice, Transpose
 from quaver.ops.movement import replaced
 from quaver.ops.reductions import RowOp
 
@@ -38,6 +38,10 @@ def operand_axes(node: Node, axis: int) -> list[int | None] | None:
         case Result() if isinstance(node.inputs[0].op, QuantizeRows) and axis != last:
             return [axis]
         case RowOp() | QuantizeRows() if axis != last:
+            return [axis]
+        case Reduce(_, reduced) if axis not in reduced:
+            return [axis]
+        case Slice(sliced) if sliced > axis:
             return [axis]
         case MatMul() | Attention() if axis < last - 1:
             return [aligned(operand) for operand in node.inputs]
