@@ -72,6 +72,15 @@ def test_attention(queries, keys, width, bias_shape, target):
     assert_close(*cases.attention(3, queries, keys, (width, width + 3), bias_shape), target)
 
 
+@pytest.mark.parametrize("masked", [-np.inf, -3.4e38, -5.0])
+def test_causal_attention(masked):
+    graph, feed = cases.attention(2, 70, 70, (8, 8), (70, 70))
+    feed["bias"] = np.triu(np.full((70, 70), masked, "f"), 1)
+    feed["bias"][20] = masked  # a query that sees nothing
+    feed["bias"][37, -1] = 0  # and one that sees the last key
+    assert_close(graph, feed)
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_random_chains_of_views_and_fusions(seed):
     assert_exact(*cases.random_chain(seed, width=10, length=7))

@@ -6,6 +6,7 @@ so neither the vector width nor masked keys on the right can change a bit.
 """
 
 import math
+import operator
 
 from quaver.codegen.access import Reader, extents
 from quaver.codegen.cpu.kernel import Kernel
@@ -17,6 +18,7 @@ from quaver.ir import Dim, Node, Shape, dims
 from quaver.ir.types import f32
 from quaver.ops import Attention
 from quaver.ops.transcendental import softmax_exp
+from quaver.passes.positions import MASKED_BY
 
 
 def attention(k: Kernel) -> None:
@@ -97,13 +99,18 @@ class _Attention:
         rows = [first + k.smaller(lane, count - 1) for lane in range(block)]
         queries = k.scratch(f32, self.width * block)
         _turn(k, queries, self._reader(self.query), head, rows, self.width)
+        biases = None
+        if self.bias and not self.masks_keys:
+            biases = Matrix(k.scratch(f32, self.key_count * block), block)
+            _turn(k, biases.base, self.bias, head, rows, self.key_count)
+            keys = _up_to_last_unmasked(k, biases, keys, block)
 
         scores = Matrix(k.scratch(f32, self.key_count * block), block)
         for row, height in tiling.row_tiles(k, keys):
             start = tiling.zeros(k, height)
             tile = tiling.multiply(k, start, self.keys.starting(row), queries, k.dim(self.width))
             tiling.store(scores.starting(row), tile)
-        factor = softmax_factor(k, self._exponentiate(scores, keys, head, rows), self.key_count)
+        factor = softmax_factor(k, self._exponentiate(scores, biases, keys, block), self.key_count)
 
         results = Matrix(k.scratch(f32, self.value_width * block), block)
         turned_values = Matrix(self.values.base, 1, self.values.row_stride)
@@ -113,18 +120,17 @@ class _Attention:
             tiling.store(results.starting(row), tile)
         self._write(results, factor, head, first, count)
 
-    def _exponentiate(self, scores: Matrix, keys: Index, head: Index, rows: list[Index]) -> Value:
+    def _exponentiate(
+        self, scores: Matrix, biases: Matrix | None, keys: Index, block: int
+    ) -> Value:
         """Replaces the scores by the softmax's numerators, and returns each query's sum."""
-        k, block = self.k, len(rows)
-        if self.bias and not self.masks_keys:
-            biases = Matrix(k.scratch(f32, self.key_count * block), block)
-            _turn(k, biases.base, self.bias, head, rows, self.key_count)
+        k = self.k
         peak = k.variable(k.constant(-math.inf, f32, block))
         for key in k.range(keys):
             score = scores.at(key).load(block) * self.op.scale
             if self.masks_keys:
                 score = score + (self.key_biases + key).load()
-            elif self.bias:
+            elif biases:
                 score = score + biases.at(key).load(block)
             scores.at(key).store(score)
             peak.set(k.maximum(score, peak.get()))
@@ -158,6 +164,23 @@ class _Attention:
         for row in k.range(count):
             for column, lanes in k.vectors(width, k.wide_lanes()):
                 writer.store([head, first + row, column], turned.at(row, column).load(lanes))
+
+
+def _up_to_last_unmasked(k: Kernel, biases: Matrix, keys: Index, block: int) -> Value:
+    """How many keys are left without those at the end that all of a block's queries mask out.
+    Under a causal mask that is half of them, on average."""
+    best = k.variable(k.constant(-math.inf, f32, block))
+    for key in k.range(keys):
+        best.set(k.maximum(biases.at(key).load(block), best.get()))
+    count = k.variable(k.index(keys))
+
+    def ends_masked() -> Value:
+        last = biases.at(count.get() - 1).load(block)
+        return (count.get() > 1) & (last < best.get() - MASKED_BY).fold(operator.and_)
+
+    with k.when(count.get() > 0), k.while_(ends_masked):
+        count.set(count.get() - 1)
+    return count.get()
 
 
 def _turn(
