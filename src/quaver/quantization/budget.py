@@ -26,7 +26,7 @@ from quaver.quantization.sensitivity import sensitivities, work_of
 _TABLE_COST = 0.5  # a float table takes no longer, but its size counts for this much a weight
 _CLOSE_ENOUGH = 0.015  # of the cost: the search ends when it could save no more
 _MOST_MARGIN = 2.0  # dB
-_MOST_SPLICE_MARGIN = 1.0  # splices are harder than real text already
+_SPLICE_MARGIN = 1.0  # dB; splices of a few samples lack the rare texts that fail worst
 
 
 class BudgetError(QuaverError):
@@ -131,8 +131,7 @@ class Search:
         measured, margin = self._fidelity(run, self.checks)
         assured = measured - min(margin, _MOST_MARGIN)
         if self.splices:
-            on_splices, margin = self._fidelity(run, self.splices)
-            assured = min(assured, on_splices - min(margin, _MOST_SPLICE_MARGIN))
+            assured = min(assured, self._fidelity(run, self.splices)[0] - _SPLICE_MARGIN)
         score = self._score(run)
         drop = None if score is None or self.float_score is None else self.float_score - score
         met = config.min_fidelity is None or measured >= config.min_fidelity
