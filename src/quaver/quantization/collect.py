@@ -8,7 +8,7 @@ import numpy as np
 
 from quaver.errors import InputError
 from quaver.ir import Array, Feed, Graph, Input, Node
-from quaver.ops import Rearrangement
+from quaver.passes import match
 from quaver.quantization.config import Config
 from quaver.quantization.histogram import Histogram
 from quaver.quantization.probe import Probe, Seen
@@ -106,8 +106,7 @@ class Collector:
 
 
 def tensor_name(node: Node) -> str:
-    while isinstance(node.op, Rearrangement):
-        (node,) = node.inputs
+    node = match.under_views(node)
     return node.op.label if isinstance(node.op, Input) else node.label
 
 

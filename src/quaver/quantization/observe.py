@@ -73,6 +73,11 @@ class MomentCounter:
         )
 
 
+def _rows_to_fold(depth: int) -> int:
+    """Updating a covariance takes a trip through all of it, so it waits for this many rows."""
+    return max(256, depth // 6)
+
+
 class PatchCounter:
     """The covariance of what a layer's filters see, and some patches that were kept out of it."""
 
@@ -96,8 +101,7 @@ class PatchCounter:
             self.checks.append(_some(patches, 64, self.random))
             return
         self.waiting.append(patches)
-        # Updating the matrix takes a trip through all of it, so it waits for enough rows.
-        if sum(map(len, self.waiting)) >= max(256, self.depth // 6):
+        if sum(map(len, self.waiting)) >= _rows_to_fold(self.depth):
             self._fold()
 
     def _patches(self, seen: Seen) -> Array:
@@ -144,7 +148,7 @@ def in_batches(layers: Sequence[Layer], budget: int) -> Iterator[list[Layer]]:
     def size(layer: Layer) -> int:
         depth: int = layer.filters[0, 0].size
         # The panels, the rows that wait, and the checks.
-        return 4 * depth * ((depth + _PANEL) // 2 + max(256, depth // 6) + 512)
+        return 4 * depth * ((depth + _PANEL) // 2 + _rows_to_fold(depth) + 512)
 
     batch: list[Layer] = []
     for layer in layers:

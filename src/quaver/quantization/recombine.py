@@ -29,10 +29,9 @@ def spliced_samples(graph: Graph, samples: Iterable[Feed]) -> list[Feed]:
     A classifier is sure of what it was trained on, and most of its quantization error comes from
     inputs that it is unsure of. Splices are unsure about as often as new text is.
     """
-    length, padding = _token_length(graph), Padding(graph)
-    if length is None:
+    if (length := _token_length(graph)) is None:
         return []
-    parts = list(itertools.islice(samples, _SPLICES))
+    padding, parts = Padding(graph), list(itertools.islice(samples, _SPLICES))
     sizes = [next(iter(x.values())).shape[1] for x in parts]
     real = [
         padding.tokens(x).get(length, np.ones((1, n))).sum(1).min() for x, n in zip(parts, sizes)

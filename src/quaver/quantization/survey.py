@@ -29,7 +29,7 @@ class Survey:
         plan, count = self.subject.plan, len(self.samples)
         counters = [MomentCounter(tensor, count) for tensor in self.subject.observed]
         first = next(in_batches(self._for_feedback(plan, plan.layers), _COVARIANCE_BYTES), [])
-        self._counted = {layer.node: PatchCounter(layer, count) for layer in first}
+        self._counted = self._counters(first)
         self._watch([*counters, *self._counted.values()], "Measuring activations", collector)
         self.moments = {counter.node: found for counter in counters if (found := counter.result())}
 
@@ -37,20 +37,27 @@ class Survey:
         self, plan: Plan, layers: Sequence[Layer]
     ) -> Iterator[tuple[Layer, Patches | None]]:
         """Each layer, with what its filters see if error feedback suits it."""
-        centred = self.subject.config.bias_correction
         suited = self._for_feedback(plan, [layer.node for layer in layers])
         counted = {x.node: self._counted[x.node] for x in suited if x.node in self._counted}
         self._counted = {}
-        later = in_batches([x for x in suited if x.node not in counted], _COVARIANCE_BYTES)
-        for batch in itertools.chain([[x for x in suited if x.node in counted]], later):
-            if batch and not counted:
-                counted = {x.node: PatchCounter(x, len(self.samples)) for x in batch}
-                self._watch(list(counted.values()), "Measuring covariances")
-            for layer in self.progress(batch, "Rounding weights") if batch else ():
-                yield layer, counted.pop(layer.node).take(centred)
-        plain = [layer for layer in layers if layer not in suited]
-        for layer in self.progress(plain, "Rounding weights") if plain else ():
-            yield layer, None
+        later = [layer for layer in suited if layer.node not in counted]
+        yield from self._taken([layer for layer in suited if layer.node in counted], counted)
+        for batch in in_batches(later, _COVARIANCE_BYTES):
+            counters = self._counters(batch)
+            self._watch(list(counters.values()), "Measuring covariances")
+            yield from self._taken(batch, counters)
+        yield from self._taken([layer for layer in layers if layer not in suited], {})
+
+    def _counters(self, layers: Sequence[Layer]) -> dict[Node, PatchCounter]:
+        return {layer.node: PatchCounter(layer, len(self.samples)) for layer in layers}
+
+    def _taken(
+        self, layers: Sequence[Layer], counters: dict[Node, PatchCounter]
+    ) -> Iterator[tuple[Layer, Patches | None]]:
+        """Lets go of each layer's counter, if it has one, as it hands the patches over."""
+        for layer in self.progress(layers, "Rounding weights") if layers else ():
+            counter = counters.pop(layer.node, None)
+            yield layer, counter.take(self.subject.config.bias_correction) if counter else None
 
     def _for_feedback(self, plan: Plan, nodes: Iterable[Node]) -> list[Layer]:
         def suits(layer: Layer) -> bool:

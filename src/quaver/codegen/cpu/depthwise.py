@@ -30,7 +30,7 @@ def is_depthwise(node: Node) -> bool:
         return False
     assert isinstance(node.op, Conv)
     x, window = node.inputs[0], node.op.window
-    if len(window.size) > 2 or set(window.spread) != {1} or window.size[-1] > 32:
+    if len(window.size) > 2 or window.is_spread or window.size[-1] > 32:
         return False
     if x.dtype.kind == "f":
         return True
