@@ -1,8 +1,7 @@
 """Depthwise convolution in one or two dimensions.
 
-Input lines are converted to float32, padding included, into a small ring that stays in cache; the
-taps are then plain fused multiply-adds. For 8-bit operands that is exact: every partial sum is an
-integer below 2^24.
+Input lines are converted, padding included, into a small ring that stays in cache, and the taps
+are summed from there. `depthwise_lines` has the forms that a line takes.
 """
 
 import math
@@ -10,15 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quaver.codegen.builder.sizes import round_up
-from quaver.codegen.builder.values import Index, Pointer, Value
+from quaver.codegen.builder.values import Index, Pointer
 from quaver.codegen.cpu.kernels.kernel import THREADS, Kernel
+from quaver.codegen.cpu.products.depthwise_lines import PIXELS, Lines, Source, lines_for
 from quaver.codegen.product import depthwise_filters
 from quaver.ir import Dim, Node, dims
-from quaver.ir.types import f32, i32
 from quaver.ops import Conv, Window
 
-_PIXELS = 4  # neighbouring outputs computed together, which share their loads
 _CHANNELS_IN_TASK = 64  # a cache line of results, so that two threads never write the same one
 _WIDEST_STRIP = 128  # pixels
 _TALLEST_BAND = 28  # lines
@@ -67,10 +64,9 @@ class _Plane:
 def depthwise(k: Kernel) -> None:
     node, op, filters = k.anchor, k.anchor.op, k.anchor.inputs[1].value
     assert isinstance(op, Conv) and filters is not None
-    k.kind = f"depthwise {node.inputs[0].dtype}"
     plane, channels = _Plane.of(node, op.window), len(filters)
-    by_tap = filters.reshape(channels, -1).T.astype(f32) - np.float32(op.right_zero)
-    weights = k.operands.constant(by_tap)
+    form = lines_for(k, plane.window)
+    k.kind = f"depthwise {form.name}"
     # A task is a band of lines, by a strip of columns, by some channels.
     strips = dims.ceildiv(plane.out_width, _WIDEST_STRIP)
     strip = dims.ceildiv(plane.out_width, strips)
@@ -83,7 +79,7 @@ def depthwise(k: Kernel) -> None:
     line_bytes = plane.width * plane.window.stride[0] * channels * node.inputs[0].dtype.itemsize
     band = dims.minimum(band, max(_BAND_BYTES // dims.estimate(line_bytes), 4))
     grid = (node.shape[0], dims.ceildiv(plane.out_height, band), strips, groups)
-    lanes = 2 * k.target.lanes
+    lanes = form.lanes
     for batch, band_index, strip_index, group in k.tasks(*grid):
         top, left = band_index * k.dim(band), strip_index * k.dim(strip)
         lines = (top, k.smaller(top + k.dim(band), k.dim(plane.out_height)))
@@ -93,10 +89,10 @@ def depthwise(k: Kernel) -> None:
             _prefetch_band(k, plane, batch, lines, first)
         whole = channels // lanes * lanes
         for channel in k.range(first, k.smaller(first + _CHANNELS_IN_TASK, whole), lanes):
-            _Block(k, plane, strip, weights, batch, channel, lanes).run(lines, columns)
+            _Block(k, plane, strip, form, batch, channel, lanes).run(lines, columns)
         if channels % lanes:
             with k.when(k.index(group) == groups - 1):
-                _Block(k, plane, strip, weights, batch, whole, channels % lanes).run(lines, columns)
+                _Block(k, plane, strip, form, batch, whole, channels % lanes).run(lines, columns)
 
 
 def _prefetch_band(
@@ -120,16 +116,16 @@ class _Block:
     k: Kernel
     plane: _Plane
     strip: Dim
-    weights: Pointer
+    form: Lines
     batch: Index
     channel: Index
     lanes: int
 
     def run(self, lines: tuple[Index, Index], columns: tuple[Index, Index]) -> None:
-        k, window, (left, count) = self.k, self.plane.window, columns
-        span = (round_up(self.strip, _PIXELS) - 1) * window.stride[1] + window.reach[1]
+        k, window, form, (left, count) = self.k, self.plane.window, self.form, columns
+        span = form.span(self.strip)
         depth = 1 << (window.reach[0] - 1).bit_length()  # a power of two, for a cheap `%`
-        ring = k.scratch(f32, depth * span * self.lanes)
+        ring = k.scratch(form.dtype, depth * span * self.lanes)
         writer = k.operands.writer([k.anchor.rank - 1])
 
         def slot(line: Index) -> Pointer:
@@ -139,58 +135,28 @@ class _Block:
         for y in k.range(*lines):
             top = y * window.stride[0]
             for line in k.range(k.maximum(staged.get(), top), top + window.reach[0]):
-                self._stage(slot(line), line, left * window.stride[1], k.dim(span))
+                form.stage(slot(line), self._source(line, left * window.stride[1]), k.dim(span))
             staged.set(top + window.reach[0])
             row = (self.batch * k.dim(self.plane.out_height) + y) * k.dim(self.plane.out_width)
-            for x, pixels in k.vectors(count, _PIXELS):
-                sums = [k.variable(k.constant(0, f32, self.lanes)) for _ in range(pixels)]
+            for x, pixels in k.vectors(count, PIXELS):
+                sums = [k.variable(form.initial(self.channel, self.lanes)) for _ in range(pixels)]
                 down = window.size[0]
                 for tap in range(down) if down <= 3 else k.range(down):
-                    source = slot(top + tap * window.dilation[0])
-                    source += x * (window.stride[1] * self.lanes)
-                    updated = self._line_of_taps([s.get() for s in sums], source, tap)
+                    source = slot(top + tap * window.dilation[0]) + x * (form.step * self.lanes)
+                    updated = form.add_taps([s.get() for s in sums], source, tap, self.channel)
                     for total, value in zip(sums, updated):
                         total.set(value)
                 for pixel, total in enumerate(sums):
-                    writer.store([row + left + x + pixel, self.channel], self._result(total.get()))
+                    writer.store([row + left + x + pixel, self.channel], form.result(total.get()))
 
-    def _stage(self, to: Pointer, line: Index, start: Index, span: Index) -> None:
-        """Converts `span` pixels of a line of the padded image."""
+    def _source(self, line: Index, start: Index) -> Source:
+        """A line of the padded image, from the pixel `start` on."""
         k, plane, x = self.k, self.plane, self.k.anchor.inputs[0]
-        assert isinstance(k.anchor.op, Conv)
-        source = k.operands.reader(x, [x.rank - 1])
         y = k.index(line - k.dim(plane.window.before[0]))
-        start = start - k.dim(plane.window.before[1])
-        begin = k.minimum(k.maximum(0 - start, 0), span)
-        end = k.maximum(k.minimum(k.dim(plane.width) - start, span), begin)
-        end = k.select((y >= 0) & (y < k.dim(plane.height)), end, begin)
+        start = k.index(start - k.dim(plane.window.before[1]))
         first = (self.batch * k.dim(plane.height) + y) * k.dim(plane.width) + start
-        for outside in ((0, begin), (end, span)):
-            for at in k.range(*outside):
-                (to + at * self.lanes).store(k.constant(0, f32, self.lanes))
-        for at in k.range(begin, end):
-            value = source.load([first + at, self.channel], self.lanes)
-            if x.dtype != f32:
-                value = k.cast(k.cast(value, i32) - k.anchor.op.left_zero, f32)
-            (to + at * self.lanes).store(value)
-
-    def _line_of_taps(self, sums: list[Value], source: Pointer, line: Index) -> list[Value]:
-        window, channels = self.plane.window, self.k.dim(self.k.anchor.shape[-1])
-        first = self.weights + line * window.size[1] * channels + self.channel
-        weights = [(first + tap * channels).load(self.lanes) for tap in range(window.size[1])]
-        uses = sorted(
-            (pixel * window.stride[1] + tap * window.dilation[1], pixel, tap)
-            for pixel in range(len(sums))
-            for tap in range(window.size[1])
+        image = k.operands.strided(k.operands.views[x], [x.rank - 1])
+        count = k.select((y >= 0) & (y < k.dim(plane.height)), k.dim(plane.width), 0)
+        return Source(
+            lambda at: image.address([first + at, self.channel]), 0 - start, count, self.lanes
         )
-        for column, pixel, tap in uses:
-            x = (source + column * self.lanes).load(self.lanes)
-            sums[pixel] = self.k.fma(x, weights[tap], sums[pixel])
-        return sums
-
-    def _result(self, total: Value) -> Value:
-        if self.k.anchor.dtype == f32:
-            return total
-        exact = self.k.round_to_int(total)
-        exact.as_float = total
-        return exact

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quaver.codegen.builder.builder import Builder
+from quaver.codegen.builder.values import Value
 from quaver.codegen.cpu.products.remainder import MOST_DEPTH
 from quaver.codegen.cpu.targets import Target, dots
 from quaver.codegen.product import Product
@@ -122,6 +124,12 @@ def _unsplit(product: Product, target: Target) -> DotChoice:
         if dot.group <= (proved or 0):
             return DotChoice(dot, shift)
     return DotChoice(plain, op.left_zero)
+
+
+def shifted(k: Builder, x: Value, shift: int, dtype: DType) -> Value:
+    """`x - shift` in a type that is known to hold it; wrapping on the way does no harm."""
+    x = k.cast(x, dtype)
+    return x - int(np.array(shift).astype(dtype)) if shift else x
 
 
 def centred(product: Product, dtype: DType) -> Array:

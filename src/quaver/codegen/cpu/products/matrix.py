@@ -106,7 +106,7 @@ class _Matrix:
         is_dense_layer = product.node.rank == 3 and not product.batch_shape
         self.live = Live.of(k, 1) if is_dense_layer else None
         # A tile register is loaded from evenly spaced rows.
-        self.left = Left(k, product, choice, must_pack=bool(unit and self.live))
+        self.left = Left(k, product, choice, self.most_rows, evenly_spaced=bool(unit))
         batch_axes = 0 if isinstance(product.op, Conv) else len(product.batch_shape)
         self.writer = k.operands.writer([batch_axes, product.node.rank - 1])
 
@@ -130,7 +130,7 @@ class _Matrix:
             numbers = live.indices + top if live else None
             with k.when(live is None or height > 0):
                 key = batch * k.dim(blocks) + row_block
-                left = self.left.block(key, batch, top, height, self.most_rows, numbers)
+                left = self.left.block(key, batch, top, height, numbers)
                 chunk_key = batch * k.dim(chunks) + column_chunk
                 panels = self.right.panels(chunk_key, batch, first, width, chunk)
                 task = _Task(batch, top, numbers, height, first, width)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from quaver.codegen.builder.sizes import fixed
 from quaver.codegen.builder.values import Index, Pointer
 from quaver.codegen.cpu.kernels.kernel import Kernel
 from quaver.codegen.cpu.products.tiles import CACHE_LINE, Matrix, Tiling
@@ -91,9 +92,19 @@ class Summing:
                 tile = tiling.multiply(k, tile, block.left, panel, block.depth)
                 tiling.store(block.sums.starting(0, column), tile)
 
+    def _piece_depth(self, block: Block) -> int:
+        """The nearest to what was asked that is whole runs of the left rows, or divides one."""
+        wanted, dot = self.piece_depth, self.tiling.dot
+        if (runs := block.left.runs) is None:
+            return wanted
+        turn, run = dot.depth * dot.steps, runs.length
+        parts = [size for size in range(turn, run, turn) if run % size == 0]
+        wholes = range(run, fixed(self.product.depth) + 1, run)
+        return min([*parts, *wholes], key=lambda size: max(size / wanted, wanted / size))
+
     def _in_pieces(self, block: Block) -> None:
         """While the first rows use one piece of the weights, they fetch the next."""
-        k, width, depth, most = self.k, self.tiling.width, block.depth, self.piece_depth
+        k, width, depth, most = self.k, self.tiling.width, block.depth, self._piece_depth(block)
         single = isinstance(depth, int) and depth <= most
         even = isinstance(depth, int) and depth % most == 0
         initial = block.initial

@@ -21,6 +21,14 @@ def is_tile(rows: int, vectors: int) -> bool:
 
 
 @dataclass(frozen=True)
+class Runs:
+    """Says that each row is in pieces of `length` elements, which start `stride` apart."""
+
+    length: int
+    stride: Index
+
+
+@dataclass(frozen=True)
 class Matrix:
     """Rows of elements in memory."""
 
@@ -28,6 +36,10 @@ class Matrix:
     row_stride: Index
     column_stride: Index = 1
     row_numbers: Pointer | None = None  # if only some rows are visited, which ones
+    runs: Runs | None = None  # only `starting` and `Tiling.multiply` follow them
+
+    def in_runs(self, length: int, stride: Index) -> "Matrix":
+        return replace(self, runs=Runs(length, stride))
 
     def at(self, row: Index, column: Index = 0) -> Pointer:
         if self.row_numbers is not None:
@@ -35,6 +47,8 @@ class Matrix:
         return self.base + row * self.row_stride + column * self.column_stride
 
     def starting(self, row: Index, column: Index = 0) -> "Matrix":
+        if runs := self.runs:
+            column = column // runs.length * runs.stride + column % runs.length
         if self.row_numbers is None:
             return replace(self, base=self.at(row, column))
         base = self.base + column * self.column_stride
@@ -121,16 +135,17 @@ class Tiling:
         depth: Index,
         ahead: Prefetch | None = None,
     ) -> Sums:
-        """`start + left @ panel` over `depth` elements, in order."""
+        """`start + left @ panel` over `depth` elements, in order. Those are within one of the
+        left operand's runs, or else whole runs."""
         dot = self.dot
         turn = dot.depth * dot.steps
         sums = [[k.variable(total) for total in totals] for totals in dot.rearranged(start)]
         lines = [left.at(row) for row in range(len(start))]
         panels = [panel + number * self.panel_stride for number in range(self.panels)]
 
-        def advance(at: Index, steps: int) -> None:
+        def advance(at: Index, left_at: Index, steps: int) -> None:
             def broadcast(row: int, step: int) -> Value:
-                pointer = lines[row] + at * left.column_stride
+                pointer = lines[row] + left_at * left.column_stride
                 return dot.broadcast(k, pointer, left.column_stride, step, steps)
 
             def column(vector: int, step: int) -> Value:
@@ -143,18 +158,25 @@ class Tiling:
                 for total, value in zip(totals, values):
                     total.set(value)
 
-        whole = depth // turn * turn
-        for at in k.range(0, whole, turn):
-            if ahead:
-                for line in range(ahead.lines):
-                    first = ahead.start + self._fetched(at, ahead.lines)
-                    k.prefetch(first + self._fetched(turn, line))
-            advance(at, dot.steps)
-        if not isinstance(depth, int):
-            for at in k.range(whole, depth, dot.depth):
-                advance(at, 1)
-        elif depth % turn:
-            advance(whole, depth % turn // dot.depth)
+        def stretch(first: Index, left_first: Index, count: Index) -> None:
+            whole = count // turn * turn
+            for at in k.range(0, whole, turn):
+                if ahead:
+                    for line in range(ahead.lines):
+                        fetched = ahead.start + self._fetched(first + at, ahead.lines)
+                        k.prefetch(fetched + self._fetched(turn, line))
+                advance(first + at, left_first + at, dot.steps)
+            if not isinstance(count, int):
+                for at in k.range(whole, count, dot.depth):
+                    advance(first + at, left_first + at, 1)
+            elif count % turn:
+                advance(first + whole, left_first + whole, count % turn // dot.depth)
+
+        if (runs := left.runs) and not (isinstance(depth, int) and depth <= runs.length):
+            for run in k.range(depth // runs.length):
+                stretch(run * runs.length, run * runs.stride, runs.length)
+        else:
+            stretch(0, 0, depth)
         return dot.rearranged([[total.get() for total in totals] for totals in sums])
 
     def _fetched(self, depth: Index, lines: int) -> Index:
