@@ -21,7 +21,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 import quaver
 from quaver.passes.integer import integer_mac_share
 
-ROUNDS, CALLS = 40, 25
+ROUNDS, CALLS = 25, 500  # a core takes milliseconds to reach its speed after a pause
 
 
 def random_feed(runner):

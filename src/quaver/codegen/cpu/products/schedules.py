@@ -23,6 +23,7 @@ KINDS: tuple[type[Schedule], ...] = (Blocking, Winograd)
 _LEFT_BLOCK_BYTES = 256 << 10  # stays in a 512 KB L2 cache beside the weights that stream through
 _RESIDENT_WEIGHT_BYTES = 160 << 10
 _PANEL_BYTES = 16 << 10  # stays in L1
+_STREAMED_PANEL_BYTES = 128 << 10
 
 
 def key_of(problem: Problem) -> str:
@@ -71,13 +72,19 @@ def _best_tile(columns: int, dot: Dot) -> tuple[int, int]:
     return dot.tiles[min(range(len(dot.tiles)), key=cost)]
 
 
+def _panel_bytes(dot: Dot, rows: int) -> int:
+    """The weights that a block's rows pass over, before their sums are put aside for the next."""
+    if dot.tile_unit:  # its registers are slow to save and restore, and come with a larger L1
+        return 2 * _PANEL_BYTES
+    # With AVX-512's tall tiles, L2 is large and fast enough to feed the multipliers.
+    return _STREAMED_PANEL_BYTES if dot.lanes >= 16 and rows >= 6 else _PANEL_BYTES
+
+
 def _default_blocking(product: Product, dot: Dot) -> Blocking:
     columns, depth = dims.estimate(product.columns), dims.estimate(product.depth)
     rows, vectors = _best_tile(columns, dot)
     width = vectors * dot.lanes
-    # Tile registers are slow to save and restore, and come with a larger L1.
-    panel_bytes = _PANEL_BYTES * (2 if dot.tile_unit else 1)
-    pieces = math.ceil(depth * width * dot.right.itemsize / panel_bytes)
+    pieces = math.ceil(depth * width * dot.right.itemsize / _panel_bytes(dot, rows))
     block_depth = round_up(math.ceil(depth / pieces), 4 * dot.depth * dot.steps)
     # Where rereading the weights is cheap, small blocks keep the sums in L1.
     resident = depth * columns * dot.right.itemsize <= _RESIDENT_WEIGHT_BYTES
@@ -99,7 +106,8 @@ def candidates(problem: Problem) -> Iterator[Schedule]:
     turn = 4 * dot.depth * dot.steps
     depth, columns = dims.estimate(product.depth), dims.estimate(product.columns)
     depths = {
-        min(round_up(base.block_depth * n // 2, turn), round_up(depth, turn)) for n in (1, 2, 4, 8)
+        min(round_up(math.ceil(base.block_depth * factor), turn), round_up(depth, turn))
+        for factor in (1 / 8, 1 / 2, 1, 2, 4)
     }
     for (rows, vectors), block_rows, chunk, block_depth in itertools.product(
         dot.tiles, (base.block_rows, 12, 24, 48, 96, 192, 384), (0, 16, 32, 64, 128), sorted(depths)
