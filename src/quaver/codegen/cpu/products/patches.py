@@ -17,7 +17,7 @@ from quaver.codegen.cpu.kernels.windows import locate, taps
 from quaver.codegen.cpu.products.dot_choice import DotChoice, shifted
 from quaver.codegen.cpu.products.tiles import CACHE_LINE, Matrix
 from quaver.codegen.product import Product
-from quaver.ir import Dim, dims
+from quaver.ir import Dim
 from quaver.ir.types import i32
 from quaver.ops import Conv
 

@@ -22,6 +22,7 @@ KINDS: tuple[type[Schedule], ...] = (Blocking, Winograd)
 
 _LEFT_BLOCK_BYTES = 256 << 10  # stays in a 512 KB L2 cache beside the weights that stream through
 _RESIDENT_WEIGHT_BYTES = 160 << 10
+_FEW_WINOGRAD_BYTES = 320 << 10
 _PANEL_BYTES = 16 << 10  # stays in L1
 _STREAMED_PANEL_BYTES = 128 << 10
 
@@ -41,16 +42,19 @@ def default_schedule(problem: Problem) -> Schedule:
 
 
 def _winograd_pays(problem: Problem) -> bool:
-    """Its weights are 8 times as large, so each must serve enough tiles."""
+    """Its weights are 8 times as large, so each must serve enough tiles, or else be few."""
     product, dot = problem.product, problem.dot
-    side = min((dims.estimate(size) for size in product.node.shape[1:-1]), default=0)
-    if dims.estimate(product.columns) < 16:
+    sides = [dims.estimate(size) for size in product.node.shape[1:-1]]
+    side, columns = min(sides, default=0), dims.estimate(product.columns)
+    if columns < 16 or side < 8:
         return False
+    fills_its_tiles = math.prod(round_up(x, 4) / x for x in sides) < 4 / 3
+    is_small = 8 * dims.estimate(product.depth) * columns <= _FEW_WINOGRAD_BYTES and fills_its_tiles
     if dot.group or dot.right.itemsize == 2:  # there is no true 8-bit dot instruction
-        return side >= 12
+        return side >= 12 or is_small
     # It needs a quarter of the products. VNNI multiplies words at half the rate of bytes, which
     # leaves a gain; Arm and AMX at a quarter or less, which leaves none.
-    return side >= 24 and problem.target.is_x86 and dot.tile_unit is None
+    return (side >= 24 or is_small) and problem.target.is_x86 and dot.tile_unit is None
 
 
 def _default_winograd(product: Product, target: Target) -> Winograd:
