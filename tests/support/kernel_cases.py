@@ -23,6 +23,7 @@ from quaver.ops import (
     Window,
     build,
 )
+from quaver.ops.accumulation import grouped
 from quaver.ops.pointwise import FUNCTIONS
 
 SPECIAL = [0.0, -0.0, 0.5, -1.5, 2.5, 1e-40, 1e-20, 88.5, -103.0, 3e38, -3e38]
@@ -47,6 +48,17 @@ def extreme(rng, shape, dtype):
     values = rng.integers(limits.min, limits.max, shape, endpoint=True)
     edges = rng.choice([limits.min, limits.max], shape)
     return np.where(rng.random(shape) < 0.5, edges, values).astype(dtype)
+
+
+def at_the_bound(rng, outputs, depth, group):
+    """[outputs, depth] weights whose groups sum to exactly 128 or -128."""
+    weights = np.zeros((outputs, depth + 1), np.int8)
+    members = grouped(np.arange(1, depth + 1)[None], group)[0]  # 0 stands for padding
+    for row in weights:
+        for indices in members:
+            shares = rng.multinomial(128 - group, np.ones(group) / group) + 1
+            row[indices] = shares * rng.choice([-1, 1])
+    return weights[:, 1:].copy()
 
 
 def declared(rng, name, array, fixed=()):

@@ -5,27 +5,16 @@ import pytest
 from onnx import helper
 from support import onnx_model, oracle
 from support.guarded import assert_close, assert_exact
-from support.kernel_cases import declared, extreme, padded_convolution, some_window
+from support.kernel_cases import at_the_bound, declared, extreme, padded_convolution, some_window
 
 import quaver
 from quaver.codegen.cpu.targets import host_target
 from quaver.ir import Graph
 from quaver.ops import Affine, Conv, MatMul, Quantize, Window, build
-from quaver.ops.accumulation import group_loads, grouped, largest_safe_group
+from quaver.ops.accumulation import group_loads, largest_safe_group
 
 TARGETS = ["cpu", "cpu:portable"]
 OPERANDS = [("u1", "i1"), ("u1", "i1"), ("i1", "i1"), ("u1", "u1"), ("i2", "i1"), ("u2", "i2")]
-
-
-def at_the_bound(rng, outputs, depth, group):
-    """[outputs, depth] weights whose groups sum to exactly 128 or -128."""
-    weights = np.zeros((outputs, depth + 1), np.int8)
-    members = grouped(np.arange(1, depth + 1)[None], group)[0]  # 0 stands for padding
-    for row in weights:
-        for indices in members:
-            shares = rng.multinomial(128 - group, np.ones(group) / group) + 1
-            row[indices] = shares * rng.choice([-1, 1])
-    return weights[:, 1:].copy()
 
 
 def some_weights(rng, outputs, depth, dtype):
