@@ -12,6 +12,7 @@ from quaver import Config, QuaverError, quantize
 from quaver.ir import Graph
 from quaver.ops import Gather, LayerNorm, Softmax, TopK, build
 from quaver.quantization import QuantizationWarning, collect_statistics
+from quaver.quantization.checking import sensitivity
 from quaver.quantization.checking.floor import FLOOR
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -59,6 +60,19 @@ def test_quiet_samples_raise_only_the_layer_that_hears_them(levels, normalised):
     assert fidelity(graph, result, quietest) > 20
     assert {name for name, x in result.metadata["mix"].items() if x != "int8"} == {"first"}
     assert "'y' has only" in result.metadata["raised"]["first"]
+
+
+@pytest.mark.parametrize("before", [0, 9, 21])
+def test_halving_finds_the_guilty_layer_of_a_large_model(before, monkeypatch):
+    monkeypatch.setattr(sensitivity, "_WORK", 0)
+    monkeypatch.setattr(sensitivity, "_HALVINGS", 5)
+    monkeypatch.delattr(sensitivity, "sensitivities")
+    net, x = Net(), build.placeholder("x", ["batch", 24, 4])
+    normalised = LayerNorm(1e-12)(x)
+    branches = [net.conv(normalised, 16, f"sound{n}") for n in range(21)]
+    branches.insert(before, LayerNorm(1e-12)(net.conv(x, 16, "guilty").inputs[0]))
+    graph = Graph.of([x], {f"y{n}": y for n, y in enumerate(branches)})
+    assert list(quantize(graph, QUIET).metadata["raised"]) == ["guilty"]
 
 
 def test_statistics_are_repaired_as_their_samples_are(tmp_path):

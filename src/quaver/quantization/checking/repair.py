@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from quaver.errors import QuaverError
 from quaver.quantization.checking.check import Checked, Checker
-from quaver.quantization.checking.sensitivity import RUINED, sensitivities, work_of
+from quaver.quantization.checking.sensitivity import RUINED, largest_sensitivities, work_of
 from quaver.quantization.errors import warn
 from quaver.quantization.measuring.probe import Runner
 from quaver.quantization.parameters.quantizer import FakeQuantizer
@@ -69,7 +69,7 @@ def _effects(
     feeds = [checker.sample(position) for position in list(dict.fromkeys(positions))[:_SAMPLES]]
     parts = {miss.part for miss in checked.misses}
     plan = quantizer.plan(checked.layers)
-    return sensitivities(quantizer, plan, runner, feeds=feeds, parts=parts)
+    return largest_sensitivities(quantizer, plan, runner, feeds, parts)
 
 
 def _most_to_blame(effects: dict[str, float]) -> list[str]:

@@ -6,7 +6,7 @@ One graph holds every layer in both forms, behind switches, so nothing is compil
 import itertools
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -28,6 +28,8 @@ from quaver.quantization.planning.layers import Layer
 
 _SWITCHES = "quaver.switches"
 _WORK = 1.5e12  # multiply-adds to spend in all
+_FEWEST_SAMPLES = 2
+_HALVINGS = 32  # enough to single out about ten layers
 RUINED = 1e6  # the noise of a layer that makes an output NaN; any other has less
 
 
@@ -53,26 +55,69 @@ def sensitivities(
 ) -> dict[str, float]:
     """Noise over signal in the worst output, or the worst of `parts`, on the first few feeds or
     else kept samples. Layers that the deadline cuts off are left out."""
-    layers = [layer for layer in plan.layers.values() if not layer.is_float]
+    layers = _quantized(plan)
     if not layers:
         return {}
-    run = runner.compile(_with_switches(quantizer, plan, layers))
-    count = int(np.clip(_WORK / (len(layers) * sum(work_of(quantizer).values()) + 1), 2, 16))
+    run, compare = _switched(quantizer, plan, runner)
+    count = int(np.clip(_affordable_runs(quantizer) / len(layers), _FEWEST_SAMPLES, 16))
     samples = list(itertools.islice(feeds or quantizer.measured.samples, count))
-    compare = Comparer(quantizer.model.runnable, quantizer.model.compared)
     expected = {}
     found: dict[str, list[SampleError]] = {}
     trials = list(itertools.product(range(len(samples)), range(len(layers))))
     for number, index in runner.progress(trials, "Measuring each layer's effect"):
         if time.monotonic() > deadline:
             break
-        sample, switches = samples[number], np.zeros(len(layers), bool)
+        sample = samples[number]
         if number not in expected:
-            expected = {number: run({**sample, _SWITCHES: switches})}
-        switches[index] = True
-        actual = run({**sample, _SWITCHES: switches})
-        found.setdefault(layers[index].name, []).append(compare(sample, expected[number], actual))
+            expected = {number: run(sample, [])}
+        error = compare(sample, expected[number], run(sample, [index]))
+        found.setdefault(layers[index].name, []).append(error)
     return {name: _noise(Comparison(errors), parts) for name, errors in found.items()}
+
+
+def largest_sensitivities(
+    quantizer: FakeQuantizer,
+    plan: Plan,
+    runner: Runner,
+    feeds: Sequence[Feed],
+    parts: Collection[str],
+) -> dict[str, float]:
+    """As `sensitivities`, but quicker where a run for each layer would take long. The noisiest
+    stretch of layers is halved again and again, and those still together share their noise."""
+    layers = _quantized(plan)
+    if len(layers) <= max(4 * _HALVINGS, _affordable_runs(quantizer) / _FEWEST_SAMPLES):
+        return sensitivities(quantizer, plan, runner, feeds=feeds, parts=parts)
+    run, compare = _switched(quantizer, plan, runner)
+    samples = [(feed, run(feed, [])) for feed in feeds[:_FEWEST_SAMPLES]]
+    noises = {range(len(layers)): math.inf}
+    for _ in runner.progress(range(_HALVINGS), "Finding the noisiest layers"):
+        worst = max((stretch for stretch in noises if len(stretch) > 1), key=lambda x: noises[x])
+        del noises[worst]
+        for half in (worst[: len(worst) // 2], worst[len(worst) // 2 :]):
+            errors = [compare(feed, expected, run(feed, half)) for feed, expected in samples]
+            noises[half] = _noise(Comparison(errors), parts)
+    return {layers[i].name: noises[stretch] / len(stretch) for stretch in noises for i in stretch}
+
+
+def _quantized(plan: Plan) -> list[Layer]:
+    return [layer for layer in plan.layers.values() if not layer.is_float]
+
+
+def _affordable_runs(quantizer: FakeQuantizer) -> float:
+    return _WORK / (sum(work_of(quantizer).values()) + 1)
+
+
+def _switched(
+    quantizer: FakeQuantizer, plan: Plan, runner: Runner
+) -> tuple[Callable[[Feed, Sequence[int]], Feed], Comparer]:
+    """A function that runs a sample with only the numbered layers quantized, and its judge."""
+    layers = _quantized(plan)
+    compiled = runner.compile(_with_switches(quantizer, plan, layers))
+
+    def run(sample: Feed, numbers: Sequence[int]) -> Feed:
+        return compiled({**sample, _SWITCHES: np.isin(np.arange(len(layers)), numbers)})
+
+    return run, Comparer(quantizer.model.runnable, quantizer.model.compared)
 
 
 def _noise(comparison: Comparison, parts: Collection[str] | None) -> float:
