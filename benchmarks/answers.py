@@ -5,7 +5,7 @@
     python benchmarks/answers.py sst2 sst2-dev.tsv
     python benchmarks/answers.py ner squad-dev.json
     python benchmarks/answers.py vit imagenet-validation/
-    python benchmarks/answers.py detr photos/
+    python benchmarks/answers.py detr photos/ --count 200  # transformers' side needs timm
 
 The first samples calibrate, and the next ones are scored. Each int8 model is kept in the user's
 cache folder, under `quaver-benchmarks`; delete it to quantize again.

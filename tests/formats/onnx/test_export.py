@@ -75,12 +75,12 @@ def test_static_scales_fuse_into_integer_kernels(cnn, tmp_path):
 @pytest.fixture(scope="module")
 def silu_cnn():
     s = Sketch()
-    x = s.op("Conv", s.input(normal(s, 8, 16, 12, 12)), normal(s, 16, 16, 3, 3), pads=[1] * 4)
+    x = s.op("Conv", s.input(normal(s, 8, 32, 12, 12)), normal(s, 32, 32, 3, 3), pads=[1] * 4)
     for is_residual in (False, True, False):
-        y = s.op("Conv", x, normal(s, 16, 16, 3, 3) / 3, normal(s, 16), pads=[1] * 4)
+        y = s.op("Conv", x, normal(s, 32, 32, 3, 3) / 4, normal(s, 32), pads=[1] * 4)
         y = s.op("Mul", y, s.op("Sigmoid", y))
         x = s.op("Add", x, y) if is_residual else y
-    graph = s.graph(s.op("Conv", x, normal(s, 16, 16, 1, 1)))
+    graph = s.graph(s.op("Conv", x, normal(s, 32, 32, 1, 1)))
     return quaver.quantize(graph, [s.feed]), s.feed
 
 
@@ -99,6 +99,43 @@ def test_an_export_that_will_run_in_float_is_reported(silu_cnn, dense, tmp_path)
         quaver.save(silu_cnn[0], tmp_path / "slow.onnx")
     quaver.save(silu_cnn[0], tmp_path / "fused.onnx", profile="onnxruntime")
     quaver.save(dense[0], tmp_path / "float.onnx")
+
+
+def test_thin_layers_and_recurrence_are_reported(cnn, tmp_path):
+    with pytest.warns(UserWarning, match=r"layers of only \d\d multiply-adds"):
+        quaver.save(quaver.quantize(cnn[0], [cnn[1]]), tmp_path / "thin.onnx")
+    s = Sketch()
+    x = s.input(normal(s, 5, 1, 4), ("length", 1, 4))
+    y = s.op("GRU", x, normal(s, 1, 24, 4), normal(s, 1, 24, 8), hidden_size=8)
+    with pytest.warns(UserWarning, match="each recurrent layer as a Loop"):
+        quaver.save(s.graph(y), tmp_path / "recurrent.onnx")
+
+
+def test_a_convolution_whose_pixels_have_scales_becomes_a_matmul(tmp_path):
+    s = Sketch()
+    x = s.input(normal(s, 2, 32, 6, 5), ("batch", 32, "height", "width"))
+    y = s.op("Conv", x, normal(s, 24, 32, 1, 1), normal(s, 24))
+    int8 = quaver.quantize(s.graph(y), [s.feed], quaver.Config(activations="rows"))
+    (expected,) = quaver.interpret(int8, s.feed).values()
+    model = exported(int8)
+    operators = Counter(node.op_type for node in model.graph.node)
+    assert (operators["MatMulInteger"], operators["ConvInteger"]) == (1, 0)
+    assert decibels(expected, optimised(model, s.feed, tmp_path)[0]) > 55
+
+
+def test_upsampling_gathers_whole_pixels():
+    s = Sketch()
+    x = s.op("Conv", s.input(normal(s, 1, 3, 4, 4), (1, 3, "h", "w")), normal(s, 8, 3, 1, 1))
+    x = s.op("Resize", x, "", np.array([1, 1, 2, 2], f32), mode="nearest")
+    graph = s.graph(s.op("Conv", x, normal(s, 8, 8, 3, 3)))
+    model = exported(graph)
+    gathers = [node for node in model.graph.node if node.op_type == "Gather"]
+    assert [axis.i for node in gathers for axis in node.attribute] == [1, 2]
+    (actual,), (expected,) = (
+        oracle(model, s.feed).values(),
+        quaver.interpret(graph, s.feed).values(),
+    )
+    assert decibels(expected, actual) > 100
 
 
 def test_row_scales_are_spelt_around_an_integer_matmul(dense, tmp_path):

@@ -20,13 +20,13 @@ from quaver.formats.onnx.export.fusible import close_products, products_as_matmu
 from quaver.formats.onnx.export.lifting import lift
 from quaver.formats.onnx.export.rows import shorten_row_epilogues
 from quaver.formats.onnx.export.signs import to_unsigned
+from quaver.formats.onnx.export.speed import obstacles
 from quaver.formats.onnx.export.symmetric import to_symmetric
 from quaver.formats.onnx.export.writer import Shared, Writer, element_type
 from quaver.ir import Array, Graph
 from quaver.ops import Quantize, Rounding
 from quaver.ops.quantized import Requantize
 from quaver.passes.integer import to_integer
-from quaver.passes.integer.precision import work
 from quaver.passes.subgraphs import with_bodies, with_subgraphs
 from quaver.system.files import replacing
 
@@ -35,7 +35,6 @@ __all__ = ["PROFILES", "export_model", "host", "operators", "quantized", "write_
 
 PROFILES = ("default", "onnxruntime", "tensorrt")
 INLINE_LIMIT = 2**31 - (1 << 26)  # bytes of weights; protobuf cannot hold 2 GB
-_MOST_IN_FLOAT = 0.25  # of the work; past this, the QDQ pairs cost more than the integers gain
 _SMALL = 1024  # bytes; smaller tensors, shapes among them, always stay in the model file
 _ALIGNMENT = 1 << 16  # lets a runtime map external tensors
 
@@ -97,15 +96,12 @@ def _with_fusible_products(lifted: Graph, profile: str) -> Graph:
 
 def _warn_if_slow(graph: Graph, profile: str) -> None:
     with np.errstate(all="ignore"):
-        graph = _with_fusible_products(lift(to_integer(graph)), profile)
-    counts = work(graph)
-    in_float = sum(counts.get(node, 0) for node in graph.nodes if closing.is_open(graph, node))
-    if in_float > _MOST_IN_FLOAT * sum(counts.values()):
-        advice = "; try the profile 'onnxruntime'" if profile == "default" else ""
+        graph = to_integer(graph)
+        fusible = _with_fusible_products(lift(graph), profile)
+    if reasons := list(obstacles(graph, fusible, profile)):
         warnings.warn(
-            f"ONNX Runtime will do {in_float / sum(counts.values()):.0%} of the multiply-adds in "
-            "float, because no quantize follows their convolutions at once. Do not expect this "
-            f"file to be faster there than the float model{advice}",
+            f"ONNX Runtime will {'; and '.join(reasons)}. Do not expect this file to be faster "
+            "there than the original model",
             stacklevel=1,
         )
 

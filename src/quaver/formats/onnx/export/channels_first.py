@@ -6,7 +6,7 @@ from quaver.formats.onnx.export.windows import Standard, convolution, standard, 
 from quaver.ir import Array, Graph, Node, dims
 from quaver.ir.rewrite import Uses, rewrite
 from quaver.ir.types import f32, f64, i32
-from quaver.ops import Affine, Conv, Dequantize, LayerNorm, build
+from quaver.ops import Affine, Conv, Dequantize, Gather, LayerNorm, build
 from quaver.passes import match
 from quaver.passes.integer.sinking import through_pad, through_views
 from quaver.passes.simplify.algebra import drop_neutral
@@ -18,6 +18,11 @@ _LARGEST_BIAS = 2**30  # in steps; leaves half of int32 for the products
 
 def _fold(node: Node, uses: Uses) -> Node | None:
     return None if isinstance(node.op, Standard) else fold_constants(node, uses)
+
+
+def _sink(node: Node, uses: Uses) -> Node | None:
+    """Runtimes gather a pixel's channels with one copy, and along the last axis one by one."""
+    return None if isinstance(node.op, Gather) else sink_transpose(node, uses)
 
 
 def to_channels_first(graph: Graph, keep_pairs: bool) -> Graph:
@@ -44,7 +49,7 @@ def to_channels_first(graph: Graph, keep_pairs: bool) -> Graph:
 
     tidying = [_fold, drop_idle_movement, merge_movement, drop_neutral]
     graph = rewrite(graph, [conv_with_bias, _layer_norm_with_gain])
-    graph = rewrite(graph, [windowed, *tidying, sink_transpose])
+    graph = rewrite(graph, [windowed, *tidying, _sink])
     return rewrite(graph, [*tidying, dequantize_last])
 
 

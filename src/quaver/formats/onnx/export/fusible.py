@@ -41,7 +41,8 @@ def products_as_matmul(graph: Graph) -> Graph:
     """Writes a quantized 1x1 convolution as a matrix product, if no quantize follows it.
 
     ONNX Runtime runs a convolution on integers only if its result is quantized at once. One that
-    feeds a residual sum is not. It has no such condition for a matrix product.
+    feeds a residual sum is not. It has no such condition for a matrix product. One whose pixels
+    have scales of their own is still on integers here, and ConvInteger is slower than float.
     """
 
     def as_matmul(original: Node, node: Node) -> Node | None:
@@ -50,14 +51,16 @@ def products_as_matmul(graph: Graph) -> Graph:
         window, (x, filters) = node.op.window, node.inputs
         if set(window.size) != {1} or window.is_spread or window.is_padded:
             return None
-        if not all(isinstance(operand.op, Dequantize) for operand in node.inputs):
+        is_integer = x.dtype.itemsize == filters.dtype.itemsize == 1
+        if not is_integer and not all(isinstance(x.op, Dequantize) for x in node.inputs):
             return None
         # Even if it stays a convolution: OpenVINO moves such a stride upstream, and can lose it.
         x = subsampled(x, window.stride, node.shape)
-        if is_closed(graph, original):
+        if not is_integer and is_closed(graph, original):
             return Conv(Window.of(window.size))(x, filters, sources=node.sources)
         matrix = build.reshape(filters, (filters.shape[0], filters.shape[-1]))
-        return MatMul()(x, build.transpose(matrix, (1, 0)), sources=node.sources)
+        product = MatMul(node.op.left_zero, node.op.right_zero)
+        return product(x, build.transpose(matrix, (1, 0)), sources=node.sources)
 
     return transform(graph, as_matmul)
 
