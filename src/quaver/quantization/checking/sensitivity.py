@@ -58,7 +58,7 @@ def sensitivities(
     layers = _quantized(plan)
     if not layers:
         return {}
-    run, compare = _switched(quantizer, plan, runner)
+    run, compare = _switched(quantizer, plan, layers, runner)
     count = int(np.clip(_affordable_runs(quantizer) / len(layers), _FEWEST_SAMPLES, 16))
     samples = list(itertools.islice(feeds or quantizer.measured.samples, count))
     expected = {}
@@ -87,7 +87,7 @@ def largest_sensitivities(
     layers = _quantized(plan)
     if len(layers) <= max(4 * _HALVINGS, _affordable_runs(quantizer) / _FEWEST_SAMPLES):
         return sensitivities(quantizer, plan, runner, feeds=feeds, parts=parts)
-    run, compare = _switched(quantizer, plan, runner)
+    run, compare = _switched(quantizer, plan, layers, runner)
     samples = [(feed, run(feed, [])) for feed in feeds[:_FEWEST_SAMPLES]]
     noises = {range(len(layers)): math.inf}
     for _ in runner.progress(range(_HALVINGS), "Finding the noisiest layers"):
@@ -108,10 +108,9 @@ def _affordable_runs(quantizer: FakeQuantizer) -> float:
 
 
 def _switched(
-    quantizer: FakeQuantizer, plan: Plan, runner: Runner
+    quantizer: FakeQuantizer, plan: Plan, layers: list[Layer], runner: Runner
 ) -> tuple[Callable[[Feed, Sequence[int]], Feed], Comparer]:
     """A function that runs a sample with only the numbered layers quantized, and its judge."""
-    layers = _quantized(plan)
     compiled = runner.compile(_with_switches(quantizer, plan, layers))
 
     def run(sample: Feed, numbers: Sequence[int]) -> Feed:

@@ -52,7 +52,7 @@ def products_as_matmul(graph: Graph) -> Graph:
         if set(window.size) != {1} or window.is_spread or window.is_padded:
             return None
         is_integer = x.dtype.itemsize == filters.dtype.itemsize == 1
-        if not is_integer and not all(isinstance(x.op, Dequantize) for x in node.inputs):
+        if not is_integer and not all(isinstance(each.op, Dequantize) for each in node.inputs):
             return None
         # Even if it stays a convolution: OpenVINO moves such a stride upstream, and can lose it.
         x = subsampled(x, window.stride, node.shape)
